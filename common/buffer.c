@@ -1,0 +1,45 @@
+#include "common/buffer.h"
+
+#include "common/memory.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+char *buffer_extend(buffer *out, size_t size) {
+    out->data = must_reserve(out->data, &out->capacity, out->size + size + 1, 1);
+    out->size += size;
+    out->data[out->size] = '\0';
+    return out->data + out->size - size;
+}
+
+void buffer_append(buffer *out, const void *bytes, size_t size) {
+    char *room = buffer_extend(out, size);
+    if (size) memcpy(room, bytes, size);
+}
+
+void buffer_append_text(buffer *out, const char *text) {
+    buffer_append(out, text, strlen(text));
+}
+
+void buffer_printf(buffer *out, const char *format, ...) {
+    va_list args, again;
+    va_start(args, format);
+    va_copy(again, args);
+    size_t size = (size_t)vsnprintf(NULL, 0, format, args);
+    vsnprintf(buffer_extend(out, size), size + 1, format, again);
+    va_end(again);
+    va_end(args);
+}
+
+void buffer_truncate(buffer *out, size_t size) {
+    if (size >= out->size) return;
+    out->size = size;
+    out->data[size] = '\0';
+}
+
+void buffer_free(buffer *out) {
+    free(out->data);
+    *out = (buffer){0};
+}

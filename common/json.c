@@ -1,0 +1,213 @@
+#include "common/json.h"
+
+#include "common/file.h"
+#include "common/memory.h"
+#include "common/text.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool fail_at(const char *text, size_t offset, const char *problem, qerror *err) {
+    size_t line = 1, column = 1;
+    for (size_t i = 0; i < offset; i++) {
+        bool starts_character = (text[i] & 0xc0) != 0x80;
+        line += text[i] == '\n';
+        column = text[i] == '\n' ? 1 : column + starts_character;
+    }
+    return fail(err, "line %zu, column %zu: %s", line, column, problem);
+}
+
+/* cJSON reads a malformed \u escape as NUL, and NUL ends its strings. */
+static bool is_safe_unicode_escape(const char *digits) {
+    return strspn(digits, "0123456789abcdefABCDEF") >= 4 && !text_starts_with(digits, "0000");
+}
+
+/* Appends `text`, which ends in a NUL, to `out` with each bare NaN or Infinity replaced by null. */
+static bool prepare_for_cjson(const char *text, size_t size, buffer *out, qerror *err) {
+    static const char *const non_finite[] = {"NaN", "Infinity", "-Infinity"};
+    bool in_string = false;
+    size_t copied = 0;
+    for (size_t at = 0; at < size; at++) {
+        if (text[at] == '\0') return fail_at(text, at, "a NUL byte; JSON must be UTF-8 text", err);
+        if (text[at] == '"') in_string = !in_string;
+        if (in_string && text[at] == '\\' && text[++at] == 'u' && !is_safe_unicode_escape(text + at + 1))
+            return fail_at(text, at, "a \\u escape that is malformed or stands for NUL", err);
+        if (in_string || !(text[at] == 'N' || text[at] == 'I' || text[at] == '-')) continue;
+        for (size_t i = 0; i < COUNT_OF(non_finite); i++) {
+            if (at < copied || !text_starts_with(text + at, non_finite[i])) continue;
+            buffer_append(out, text + copied, at - copied);
+            buffer_append_text(out, "null");
+            copied = at + strlen(non_finite[i]);
+        }
+    }
+    buffer_append(out, text + copied, size - copied);
+    return true;
+}
+
+static bool check_encoding(const char *text, size_t size, qerror *err) {
+    if (size >= 2 && (memcmp(text, "\xff\xfe", 2) == 0 || memcmp(text, "\xfe\xff", 2) == 0))
+        return fail(err, "the text is UTF-16; save it as UTF-8");
+    size_t valid = text_valid_utf8(text, size);
+    return valid == size || fail_at(text, valid, "not valid UTF-8", err);
+}
+
+cJSON *json_parse(const char *text, size_t size, qerror *err) {
+    size_t mark = text_bom_bytes(text, size);
+    buffer ended = {0}, prepared = {0};
+    buffer_append(&ended, size ? text + mark : "", size - mark);
+    cJSON *value = NULL;
+    if (check_encoding(ended.data, ended.size, err) && prepare_for_cjson(ended.data, ended.size, &prepared, err)) {
+        const char *end = prepared.data;
+        value = cJSON_ParseWithLengthOpts(prepared.data, prepared.size + 1, &end, true);
+        size_t offset = (size_t)(end - prepared.data);
+        if (!value)
+            fail_at(prepared.data, offset, offset < prepared.size ? "not valid JSON" : "the JSON ends too early", err);
+    }
+    buffer_free(&ended);
+    buffer_free(&prepared);
+    return value;
+}
+
+cJSON *json_read_object(const char *path, qerror *err) {
+    buffer text = {0};
+    cJSON *value = NULL;
+    if (file_read_all(path, JSON_MAX_FILE_BYTES, &text, err)) {
+        value = json_parse(text.data, text.size, err);
+        if (value && !cJSON_IsObject(value)) {
+            error_set(err, "expected a JSON object");
+            cJSON_Delete(value);
+            value = NULL;
+        }
+        if (!value) error_add_context(err, "%s", path);
+    }
+    buffer_free(&text);
+    return value;
+}
+
+const cJSON *json_member(const cJSON *object, const char *key) {
+    const cJSON *member = cJSON_IsObject(object) ? cJSON_GetObjectItemCaseSensitive(object, key) : NULL;
+    return cJSON_IsNull(member) ? NULL : member;
+}
+
+const char *json_text(const cJSON *object, const char *key) {
+    return cJSON_GetStringValue(json_member(object, key));
+}
+
+static int compare_keys(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+const char *json_duplicate_key(const cJSON *object) {
+    const char **keys = must_alloc((size_t)cJSON_GetArraySize(object), sizeof *keys);
+    size_t count = 0;
+    const cJSON *member;
+    cJSON_ArrayForEach(member, object) {
+        keys[count++] = member->string;
+    }
+    qsort(keys, count, sizeof *keys, compare_keys);
+    const char *duplicate = NULL;
+    for (size_t i = 1; i < count && !duplicate; i++)
+        if (strcmp(keys[i - 1], keys[i]) == 0) duplicate = keys[i];
+    free(keys);
+    return duplicate;
+}
+
+bool json_is_count(const cJSON *value, uint64_t max) {
+    return value && cJSON_IsNumber(value) && value->valuedouble >= 0 && value->valuedouble <= (double)max &&
+           value->valuedouble == floor(value->valuedouble);
+}
+
+static bool need(const cJSON *object, const char *key, qerror *err) {
+    return json_member(object, key) || fail(err, "\"%s\" is missing", key);
+}
+
+bool json_get_bool(const cJSON *object, const char *key, bool *value, qerror *err) {
+    const cJSON *member = json_member(object, key);
+    if (!member) return true;
+    if (!cJSON_IsBool(member)) return fail(err, "\"%s\" must be true or false", key);
+    *value = cJSON_IsTrue(member);
+    return true;
+}
+
+bool json_get_u32(const cJSON *object, const char *key, uint32_t min, uint32_t max, uint32_t *value, qerror *err) {
+    const cJSON *member = json_member(object, key);
+    if (!member) return true;
+    if (!json_is_count(member, max) || member->valuedouble < min)
+        return fail(err, "\"%s\" must be a whole number from %" PRIu32 " to %" PRIu32, key, min, max);
+    *value = (uint32_t)member->valuedouble;
+    return true;
+}
+
+bool json_get_number(const cJSON *object, const char *key, double min, double max, double *value, qerror *err) {
+    const cJSON *member = json_member(object, key);
+    if (!member) return true;
+    if (!cJSON_IsNumber(member) || !(member->valuedouble >= min && member->valuedouble <= max))
+        return fail(err, "\"%s\" must be a number from %g to %g", key, min, max);
+    *value = member->valuedouble;
+    return true;
+}
+
+bool json_get_text(const cJSON *object, const char *key, const char **value, qerror *err) {
+    const cJSON *member = json_member(object, key);
+    if (!member) return true;
+    if (!cJSON_IsString(member)) return fail(err, "\"%s\" must be a string", key);
+    *value = member->valuestring;
+    return true;
+}
+
+bool json_need_u32(const cJSON *object, const char *key, uint32_t min, uint32_t max, uint32_t *value, qerror *err) {
+    return need(object, key, err) && json_get_u32(object, key, min, max, value, err);
+}
+
+bool json_need_u64(const cJSON *object, const char *key, uint64_t *value, qerror *err) {
+    const cJSON *member = json_member(object, key);
+    if (!json_is_count(member, JSON_MAX_INTEGER)) return fail(err, "\"%s\" must be a whole number", key);
+    *value = (uint64_t)member->valuedouble;
+    return true;
+}
+
+bool json_need_text(const cJSON *object, const char *key, const char **value, qerror *err) {
+    return need(object, key, err) && json_get_text(object, key, value, err);
+}
+
+bool json_need_choice(const cJSON *object, const char *key, const char *const *names, size_t count, int *choice,
+                      qerror *err) {
+    const char *name = "";
+    if (!json_need_text(object, key, &name, err)) return false;
+    for (size_t i = 0; i < count; i++) {
+        *choice = (int)i;
+        if (strcmp(names[i], name) == 0) return true;
+    }
+    return fail(err, "\"%s\" is \"%s\", which this release does not implement", key, name);
+}
+
+void json_append_string(buffer *out, const char *text, size_t size) {
+    static const char raw[] = "\"\\\b\f\n\r\t", escaped[] = "\"\\bfnrt";
+    buffer_append_text(out, "\"");
+    for (size_t i = 0; i < size; i++) {
+        const char *special = text[i] ? strchr(raw, text[i]) : NULL;
+        if (special)
+            buffer_printf(out, "\\%c", escaped[special - raw]);
+        else if ((unsigned char)text[i] < 0x20)
+            buffer_printf(out, "\\u%04x", (unsigned)text[i]);
+        else
+            buffer_append(out, text + i, 1);
+    }
+    buffer_append_text(out, "\"");
+}
+
+void json_append_and_delete(buffer *out, cJSON *value) {
+    char *text = must(cJSON_PrintUnformatted(value));
+    buffer_append_text(out, text);
+    free(text);
+    cJSON_Delete(value);
+}
+
+void json_print_and_delete(cJSON *value) {
+    char *text = must(cJSON_Print(value));
+    puts(text);
+    free(text);
+    cJSON_Delete(value);
+}

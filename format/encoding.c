@@ -1,0 +1,68 @@
+#include "format/encoding.h"
+
+#include "common/memory.h"
+
+#include <inttypes.h>
+
+const char *const code_kind_names[CODE_KINDS] = {
+    [CODES_F32] = "f32",         [CODES_F16] = "f16",     [CODES_BF16] = "bf16",
+    [CODES_UNIFORM] = "uniform", [CODES_TABLE] = "table",
+};
+
+const char *const scale_kind_names[SCALE_KINDS] = {
+    [SCALES_NONE] = "none", [SCALES_BF16] = "bf16",     [SCALES_BF16_OFFSET] = "bf16+offset",
+    [SCALES_F32] = "f32",   [SCALES_NESTED] = "nested",
+};
+
+static const struct {
+    uint32_t min_bits, max_bits, table_bytes;
+} code_traits[CODE_KINDS] = {
+    [CODES_F32] = {32, 32, 0},
+    [CODES_F16] = {16, 16, 0},
+    [CODES_BF16] = {16, 16, 0},
+    [CODES_UNIFORM] = {1, 8, 0},
+    [CODES_TABLE] = {TABLE_BITS, TABLE_BITS, TABLE_ENTRIES * sizeof(float)},
+};
+
+static const uint32_t bytes_per_scale[SCALE_KINDS] = {
+    [SCALES_NONE] = 0, [SCALES_BF16] = 2, [SCALES_BF16_OFFSET] = 4, [SCALES_F32] = 4, [SCALES_NESTED] = 1,
+};
+
+encoding encoding_of_floats(code_kind codes) {
+    return (encoding){.codes = codes, .bits = code_traits[codes].max_bits, .scales = SCALES_NONE};
+}
+
+static bool check_encoding(encoding stored, qerror *err) {
+    const char *codes = code_kind_names[stored.codes];
+    if (stored.bits < code_traits[stored.codes].min_bits || stored.bits > code_traits[stored.codes].max_bits)
+        return fail(err, "%s codes cannot have %" PRIu32 " bits", codes, stored.bits);
+    if (encoding_is_float(stored) != (stored.scales == SCALES_NONE))
+        return fail(err, "%s codes cannot have scales of the kind %s", codes, scale_kind_names[stored.scales]);
+    if (stored.group % BLOCK_COLUMNS || stored.group > MAX_MATRIX_SIDE)
+        return fail(err, "a group of %" PRIu32 " columns is not a multiple of 32 up to 2^24", stored.group);
+    return true;
+}
+
+bool matrix_layout_init(matrix_layout *layout, encoding stored, uint64_t rows, uint64_t columns, qerror *err) {
+    if (!check_encoding(stored, err)) return false;
+    if (!rows || !columns || rows > MAX_MATRIX_SIDE || columns > MAX_MATRIX_SIDE)
+        return fail(err, "a matrix of %" PRIu64 " x %" PRIu64 " is outside the limits of 1 to %d a side", rows, columns,
+                    MAX_MATRIX_SIDE);
+    *layout = (matrix_layout){.encoding = stored, .rows = (uint32_t)rows, .columns = (uint32_t)columns};
+    layout->panels = DIV_UP(layout->rows, PANEL_ROWS);
+    layout->blocks = DIV_UP(layout->columns, BLOCK_COLUMNS);
+    layout->group_blocks = stored.group ? stored.group / BLOCK_COLUMNS : layout->blocks;
+    layout->groups = DIV_UP(layout->blocks, layout->group_blocks);
+    layout->group_bytes = PANEL_ROWS * bytes_per_scale[stored.scales];
+    layout->block_bytes = stored.bits * LINE_BYTES;
+
+    layout->nested_offset = code_traits[stored.codes].table_bytes;
+    size_t prefix = layout->nested_offset;
+    if (stored.scales == SCALES_NESTED)
+        prefix += sizeof(nested_scales) + DIV_UP(rows * layout->groups, NESTED_RUN) * sizeof(float);
+    layout->prefix_bytes = ROUND_UP(prefix, LINE_BYTES);
+    layout->scale_bytes = ROUND_UP((size_t)layout->groups * layout->group_bytes, LINE_BYTES);
+    layout->panel_bytes = layout->scale_bytes + (size_t)layout->blocks * layout->block_bytes;
+    layout->bytes = panel_offset(layout, layout->panels);
+    return true;
+}

@@ -1,0 +1,97 @@
+/* How a matrix is stored (SPEC.md, "Matrices"): what its codes mean, how they are scaled, and where each byte lies.
+ *
+ *   matrix   a prefix of tables, then one panel for every 16 rows
+ *   panel    the scales of all its groups, then one block for every 32 columns
+ *   block    64-byte lines, in each of which the little-endian word r belongs to row r
+ */
+#pragma once
+
+#include "common/error.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PANEL_ROWS = 16,
+    BLOCK_COLUMNS = 32,
+    LINE_BYTES = 64,
+    QUAD_COLUMNS = 4, /* integer codes travel in fours, one to each byte of a row's word */
+    BLOCK_QUADS = BLOCK_COLUMNS / QUAD_COLUMNS,
+    TABLE_BITS = 4,
+    TABLE_ENTRIES = 1 << TABLE_BITS,
+    NESTED_MAP_ENTRIES = 256,
+    NESTED_RUN = 256, /* consecutive groups, counted along the rows, that share a second-level scale */
+    MAX_MATRIX_SIDE = 1 << 24,
+};
+
+typedef enum {
+    CODES_F32,
+    CODES_F16,
+    CODES_BF16,
+    CODES_UNIFORM, /* (code - 2^(bits-1)) * scale + offset, for 1 to 8 bits */
+    CODES_TABLE,   /* table[code] * scale + offset */
+    CODE_KINDS
+} code_kind;
+
+typedef enum {
+    SCALES_NONE,        /* floats have none */
+    SCALES_BF16,        /* a group is 16 scales, one a row */
+    SCALES_BF16_OFFSET, /* 16 words: the scale in the low half, the offset in the high half */
+    SCALES_F32,
+    SCALES_NESTED, /* 16 bytes, each standing for map[byte] * second-level scale + mean */
+    SCALE_KINDS
+} scale_kind;
+
+extern const char *const code_kind_names[CODE_KINDS];
+extern const char *const scale_kind_names[SCALE_KINDS];
+
+typedef struct {
+    code_kind codes;
+    uint32_t bits;
+    scale_kind scales;
+    uint32_t group; /* columns that share a scale: a multiple of 32, or 0 for the whole row */
+} encoding;
+
+/* The part of the prefix that goes with SCALES_NESTED; the second-level scales follow it, as floats. */
+typedef struct {
+    float map[NESTED_MAP_ENTRIES];
+    float mean;
+} nested_scales;
+
+typedef struct {
+    encoding encoding;
+    uint32_t rows, columns;
+    uint32_t panels, blocks;       /* down the matrix, and across it */
+    uint32_t groups, group_blocks; /* in a row; the last group may be short */
+    uint32_t group_bytes;          /* the scales of one group of a panel */
+    uint32_t block_bytes;
+    size_t nested_offset; /* in the prefix, after the table if there is one */
+    size_t prefix_bytes;
+    size_t scale_bytes; /* at the start of each panel */
+    size_t panel_bytes;
+    size_t bytes; /* like the three above, a multiple of 64 */
+} matrix_layout;
+
+static inline bool encoding_is_float(encoding stored) {
+    return stored.codes <= CODES_BF16;
+}
+
+/* The encoding of CODES_F32, CODES_F16 or CODES_BF16. */
+encoding encoding_of_floats(code_kind codes);
+
+/* Fails on an encoding or a shape that the format does not allow. */
+bool matrix_layout_init(matrix_layout *layout, encoding stored, uint64_t rows, uint64_t columns, qerror *err);
+
+/* Where a panel starts, from the start of the matrix. */
+static inline size_t panel_offset(const matrix_layout *layout, uint32_t panel) {
+    return layout->prefix_bytes + panel * layout->panel_bytes;
+}
+
+/* An integer code is cut into planes of 8, 4, 2 and 1 bits: those that add up to its width, the widest holding its
+ * lowest bits. A block stores them in that order, and a plane of p bits takes p lines. So the bits of the code and
+ * the lines of the block that precede a plane are the same number. These are macros so that device code can use them.
+ */
+#define PLANE_START(bits, plane) ((bits) & ~(2 * (plane)-1))
+#define PLANE_LINE(bits, plane, quad) (PLANE_START(bits, plane) + (quad) * (plane) / 8)
+#define PLANE_SHIFT(plane, quad) ((quad) * (plane) % 8)
+#define PLANE_MASK(plane) (0x01010101U * ((1U << (plane)) - 1))

@@ -1,0 +1,83 @@
+/* What the forward pass asks of a device. Operations are coarse and fused, run in the order given, and may return
+ * before they are done; the first failure among them is kept and reported by finish().
+ *
+ * Activations are rows of floats in the back end's memory, one row a token, with no padding. Weights are named by
+ * their tensors: a back end finds them in the file, and checks them (qfile_check) before it reports any result. */
+#pragma once
+
+#include "format/decoder.h"
+#include "format/qfile.h"
+
+typedef enum { CACHE_F16, CACHE_F32, CACHE_KINDS } cache_kind;
+
+typedef struct {
+    const qfile *file;
+    const decoder_shape *shape;
+    uint32_t context; /* the most positions; the cache takes memory only as it fills */
+    cache_kind cache;
+} backend_config;
+
+typedef enum {
+    OUTPUT_STORE,    /* out = y */
+    OUTPUT_ADD,      /* out += y */
+    OUTPUT_ACTIVATE, /* out = activation(y) */
+    OUTPUT_GATE,     /* out = activation(y of part 0) * (y of part 1) */
+} output_mode;
+
+/* y = the outputs of 1 to 3 matrices for one input, end to end. The parts may differ in encoding and, unless they are
+ * a gate and its partner, in rows. The kind of norm, its epsilon and the activation are the decoder_shape's. */
+typedef struct {
+    const float *norm_gain, *norm_bias; /* without a gain, the input is used as it is; the bias may be NULL */
+    uint32_t count;
+    struct {
+        const qtensor *weight;
+        const float *bias; /* or NULL */
+    } parts[MAX_LINEAR_PARTS];
+    output_mode output;
+} projection;
+
+/* Consecutive tokens of the sequence. Whatever the cache holds from `position` on is overwritten. */
+typedef struct {
+    const int32_t *tokens; /* in host memory, each below the vocabulary's size */
+    uint32_t count, position;
+} token_batch;
+
+typedef struct backend backend;
+
+typedef struct {
+    /* Memory for activations and small vectors, which lives as long as the back end. */
+    float *(*alloc)(backend *self, size_t count, qerror *err);
+    void (*upload)(backend *self, float *to, const float *host, size_t count);
+    /* `host` is filled by the time finish() returns. */
+    void (*download)(backend *self, float *host, const float *from, size_t count);
+
+    /* Names the batch that embed() and attend() then work on. */
+    void (*begin)(backend *self, const token_batch *batch);
+    /* out[t] = tokens' row for token t, plus positions' row for its position unless `positions` is NULL. */
+    void (*embed)(backend *self, const qtensor *tokens, const qtensor *positions, float *out);
+    /* `in` has `count` rows, at most max_batch, as wide as the matrices; it does not overlap `out`. */
+    void (*project)(backend *self, const projection *what, const float *in, float *out, uint32_t count);
+    /* Takes rows of queries, keys and values, which it may overwrite: turns the first two by RoPE, adds the last two
+     * to the layer's cache, and writes causal attention over the cache as rows of heads * head_size. */
+    void (*attend)(backend *self, uint32_t layer, float *qkv, float *out);
+
+    /* Waits for everything asked so far. */
+    bool (*finish)(backend *self, qerror *err);
+    void (*destroy)(backend *self);
+} backend_ops;
+
+/* The first member of each back end's own structure. */
+struct backend {
+    const backend_ops *ops;
+    const char *device;    /* "cpu" or "cuda" */
+    char description[160]; /* "NVIDIA H100 80GB HBM3", "avx2, 2 threads" */
+    uint32_t max_batch;    /* the most tokens in a batch */
+    uint64_t device_bytes; /* the most memory held so far outside the process */
+};
+
+/* The file and the shape must outlive the back end. The CPU's uses OpenMP's thread count. */
+backend *cpu_backend_open(const backend_config *config, qerror *err);
+backend *cuda_backend_open(const backend_config *config, qerror *err);
+
+/* False, with the reason in one line, if this build or this machine cannot run cuda_backend_open(). */
+bool cuda_is_available(qerror *why);
