@@ -1,0 +1,12 @@
+/* Stands where the CUDA back end would be in a build without nvcc. */
+#include "runtime/backend.h"
+
+bool cuda_is_available(qerror *why) {
+    return fail(why, "this build has no CUDA back end: nvcc was not found when it was made");
+}
+
+backend *cuda_backend_open(const backend_config *config, qerror *err) {
+    (void)config;
+    cuda_is_available(err);
+    return NULL;
+}
