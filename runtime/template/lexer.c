@@ -118,7 +118,8 @@ static void lex_comment(lexer *lx) {
 }
 
 static void lex_raw(lexer *lx, size_t closer) {
-    /* Unlike every other block, this one keeps the line feed after it. */
+    /* Unlike every other block, this one keeps the line feed after it without being asked. */
+    if (lx->source.bytes[closer] == '+') context_fail(lx->cx, "'raw' cannot end with '+%%}'");
     move_to(lx, lx->source.bytes[closer] == '%' ? closer + 2 : after_closer(lx, closer, "%}"));
     size_t tag = next_tag(lx, lx->at);
     while (tag < lx->source.size && !bare_block_closer(lx, tag, "endraw"))

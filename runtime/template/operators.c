@@ -6,6 +6,8 @@
 #include <float.h>
 #include <math.h>
 
+enum { STEPS_PER_FMOD = 200 }; /* it takes time in proportion to the gap between the exponents */
+
 static bool is_list_or_tuple(value v) {
     return v.kind == VALUE_LIST || v.kind == VALUE_TUPLE;
 }
@@ -89,6 +91,7 @@ static double float_arithmetic(context *cx, operation op, double a, double b) {
     if (op == OP_POWER) return pow(a, b);
     if (b == 0) context_fail(cx, "division by zero");
     if (op == OP_DIVIDE) return a / b;
+    context_spend(cx, STEPS_PER_FMOD);
     double rest = fmod(a, b);
     bool rounded_up = rest != 0 && (rest < 0) != (b < 0);
     if (op == OP_MODULO) return copysign(rounded_up ? rest + b : rest, b);
@@ -149,7 +152,7 @@ static size_t moved(value string, size_t at, int64_t distance) {
 }
 
 value value_index(context *cx, value container, value key) {
-    if (container.kind == VALUE_DICT) return dict_get(cx, container, key);
+    if (container.kind == VALUE_DICT && value_can_be_key(cx, key)) return dict_get(cx, container, key);
     if (!is_sequence(container) || !value_is_integer(key)) return value_empty(VALUE_ABSENT);
     int64_t length = (int64_t)value_length(cx, container);
     int64_t index = key.integer < 0 ? key.integer + length : key.integer;

@@ -280,17 +280,19 @@ static node *parse_or(parser *p) {
     return parse_logic(p, "or", NODE_OR, parse_and);
 }
 
-static node *parse_expression(parser *p) {
+static node *parse_conditions(parser *p, node *result) {
+    if (!skip(p, "if")) return result;
     context_enter(p->cx);
-    node *result = parse_or(p);
-    while (skip(p, "if")) {
-        node *conditional = make(p, NODE_CONDITIONAL, parse_or(p));
-        conditional->b = result;
-        if (skip(p, "else")) conditional->c = parse_expression(p);
-        result = conditional;
-    }
+    node *conditional = make(p, NODE_CONDITIONAL, parse_or(p));
+    conditional->b = result;
+    if (skip(p, "else")) conditional->c = parse_expression(p);
+    conditional = parse_conditions(p, conditional);
     context_leave(p->cx);
-    return result;
+    return conditional;
+}
+
+static node *parse_expression(parser *p) {
+    return parse_conditions(p, parse_deeper(p, parse_or));
 }
 
 /* What `for` or `set` assigns to: a name, a namespace's attribute, or a tuple of them. */
@@ -424,9 +426,9 @@ static node *parse_statements(parser *p) {
     return statements.first;
 }
 
-const node *template_parse_tokens(context *cx, const token *tokens) {
+node *template_parse_tokens(context *cx, const token *tokens) {
     parser p = {.cx = cx, .token = tokens};
-    const node *statements = parse_statements(&p);
+    node *statements = parse_statements(&p);
     if (skip(&p, "{%")) context_fail(cx, "'%.*s' has no block to end", SHOWN(p.token->content));
     return statements;
 }

@@ -49,4 +49,4 @@ struct node {
 };
 
 /* The template's statements; NULL if it has none. */
-const node *template_parse_tokens(context *cx, const token *tokens);
+node *template_parse_tokens(context *cx, const token *tokens);

@@ -1,6 +1,7 @@
 #include "runtime/template/template.h"
 
 #include "runtime/template/evaluator.h"
+#include "runtime/template/shadowing.h"
 
 #include <stdlib.h>
 
@@ -11,7 +12,7 @@ struct chat_template {
 
 typedef struct {
     value source;
-    const node *statements;
+    node *statements;
 } parse_job;
 
 typedef struct {
@@ -25,6 +26,7 @@ static void parse(context *cx, void *data) {
     if (job->source.size > TEMPLATE_MAX_SOURCE_BYTES)
         context_fail(cx, "the template has %zu bytes; the limit is %d", job->source.size, TEMPLATE_MAX_SOURCE_BYTES);
     job->statements = template_parse_tokens(cx, template_lex(cx, job->source.bytes, job->source.size));
+    template_shadow_names(cx, &job->statements);
 }
 
 static void render(context *cx, void *data) {

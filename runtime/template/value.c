@@ -118,6 +118,17 @@ bool value_is_word(value v, const char *word) {
     return v.kind == VALUE_STRING && v.size == strlen(word) && memcmp(v.bytes, word, v.size) == 0;
 }
 
+bool value_can_be_key(context *cx, value v) {
+    if (v.kind != VALUE_TUPLE) return v.kind != VALUE_LIST && v.kind != VALUE_DICT && v.kind != VALUE_VIEW;
+    bool can = true;
+    context_enter(cx);
+    context_spend(cx, v.size);
+    for (size_t i = 0; can && i < v.size; i++)
+        can = value_can_be_key(cx, v.items[i]);
+    context_leave(cx);
+    return can;
+}
+
 static bool contents_equal(context *cx, value a, value b) {
     bool equal = a.size == b.size;
     context_enter(cx);
@@ -279,6 +290,7 @@ value dict_list(context *cx, value dict, dict_part part) {
 
 /* The dicts of chat templates have a handful of keys, for which a search beats hashing. */
 static value *dict_find(context *cx, value dict, value key) {
+    if (!value_can_be_key(cx, key)) value_refuse(cx, key, "a key that cannot change");
     for (size_t i = dict.size; i > 0; i -= 2)
         if (value_equal(cx, dict.items[i - 2], key)) return &dict.items[i - 1];
     return NULL;

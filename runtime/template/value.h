@@ -104,6 +104,7 @@ double value_need_number(context *cx, value v);
 
 bool value_is_true(value v);
 bool value_is_word(value v, const char *word);
+bool value_can_be_key(context *cx, value v);
 bool value_equal(context *cx, value a, value b);
 int value_order(context *cx, value a, value b); /* as strcmp */
 size_t value_length(context *cx, value v);
