@@ -266,6 +266,8 @@ static bool import_model(importer *self, const cJSON *model, size_t added_count,
 /* A SentencePiece-style tokenizer hands BPE the whole text as one word. If no merge joins a space to the word before
  * it, cutting there changes no id, and lets the word cache work. */
 static bool can_cut_before(const importer *self, const char *space_text) {
+    if (self->section.unknown_id == NO_TOKEN && lacks_a_byte(&self->section))
+        return false; /* two spaces would meet where the word between them is dropped */
     span space = span_of_text(space_text);
     size_t end = 0;
     unicode_next(space, &end);

@@ -146,12 +146,25 @@ static bool import_split(pipeline *self, const cJSON *component, qerror *err) {
     return fail(err, "\"pattern\" must hold a \"Regex\" or a \"String\"");
 }
 
+/* The tokenizers library tells the start of the text by each character's original offset, which these steps blur. */
+static bool blurs_start(const tokenizer_section *section) {
+    for (size_t i = 0; i < section->step_count; i++) {
+        const step_row *step = &section->steps[i];
+        bool swaps_one_byte = string_list_get(&section->texts, step->text).size == 1 &&
+                              string_list_get(&section->texts, step->replacement).size > 0;
+        if (step->kind == STEP_SPLIT || (step->kind == STEP_REPLACE && !swaps_one_byte)) return true;
+    }
+    return false;
+}
+
 static bool import_metaspace(pipeline *self, const cJSON *component, qerror *err) {
     const char *space = "";
     int scheme = 0;
     bool split = true;
     if (!read_metaspace(component, &space, &scheme, err) || !json_get_bool(component, "split", &split, err))
         return false;
+    if (scheme == SCHEME_FIRST && blurs_start(self->section))
+        return fail(err, "this release does not implement \"first\" after a step that splits or shortens the text");
     prepend_mode mode = scheme == SCHEME_FIRST ? PREPEND_AT_START_IF_MISSING : PREPEND_IF_MISSING;
     return add_replace(self->section, " ", space, err) &&
            (scheme == SCHEME_NEVER || add_prepend(self->section, mode, space, err)) &&

@@ -29,19 +29,20 @@ static bool pre_tokenize(encoding *job, size_t step_index, span text, bool at_st
 typedef struct {
     encoding *job;
     size_t next_step;
-    const char *start; /* of the input, if the text being split begins there */
+    const char *start; /* of the text being split */
+    bool at_start;
 } split_context;
 
 static bool take_part(void *context, span part) {
     const split_context *split = context;
-    return pre_tokenize(split->job, split->next_step, part, part.data == split->start);
+    return pre_tokenize(split->job, split->next_step, part, split->at_start && part.data == split->start);
 }
 
 static bool pre_tokenize(encoding *job, size_t step_index, span text, bool at_start) {
     tokenizer *self = job->tokenizer;
     for (size_t i = step_index; i < self->section.step_count; i++) {
         if (self->splitters[i]) {
-            split_context split = {job, i + 1, at_start ? text.data : NULL};
+            split_context split = {job, i + 1, text.data, at_start};
             return splitter_run(self->splitters[i], text, take_part, &split, &job->work_left, job->err);
         }
         const step_row *step = &self->section.steps[i];

@@ -40,11 +40,10 @@ bool rewrite_normalize(const tokenizer_section *section, span text, bool continu
                        qerror *err) {
     buffer scratch[2] = {0};
     bool ok = true;
-    for (size_t i = 0; ok && i < section->normalizer_steps; i++) {
+    for (size_t i = 0, applied = 0; ok && i < section->normalizer_steps; i++) {
         const step_row *step = &section->steps[i];
-        buffer *unused = &scratch[text.data == scratch[0].data];
-        if (!(continues && step->kind == STEP_PREPEND))
-            ok = rewrite_step(section, step, &text, true, unused, growth, err);
+        if (continues && step->kind == STEP_PREPEND) continue;
+        ok = rewrite_step(section, step, &text, true, &scratch[applied++ % 2], growth, err);
     }
     if (ok) span_append(out, text);
     buffer_free(&scratch[0]);

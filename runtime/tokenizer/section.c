@@ -8,7 +8,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "rows are copied as th
 
 enum {
     SECTION_VERSION = 1,
-    MAX_TEXTS = TOKENIZER_MAX_TOKENS + 2 * TOKENIZER_MAX_STEPS,
+    MAX_TEXTS = TOKENIZER_MAX_ADDED + 2 * TOKENIZER_MAX_STEPS,
     MAX_CODE_POINT = 0x10ffff,
 };
 
@@ -146,7 +146,7 @@ static bool read_tables(tokenizer_section *section, span bytes, qerror *err) {
     read_bytes(&in, section->token_flags, section->pieces.count, "token flags");
     read_strings(&in, &section->texts, MAX_TEXTS, "texts");
     section->steps = read_table(&in, &section->step_count, sizeof(step_row), TOKENIZER_MAX_STEPS, "steps");
-    section->added = read_table(&in, &section->added_count, sizeof(added_row), TOKENIZER_MAX_TOKENS, "added tokens");
+    section->added = read_table(&in, &section->added_count, sizeof(added_row), TOKENIZER_MAX_ADDED, "added tokens");
     section->characters =
         read_table(&in, &section->character_count, sizeof(character_row), MAX_CODE_POINT + 1, "characters");
     section->merges = read_table(&in, &section->merge_count, sizeof(merge_row), TOKENIZER_MAX_MERGES, "merges");

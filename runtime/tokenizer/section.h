@@ -10,6 +10,7 @@ enum {
     BYTE_VALUES = 256,
     TOKENIZER_MAX_TOKENS = 1 << 22,
     TOKENIZER_MAX_MERGES = 1 << 23,
+    TOKENIZER_MAX_ADDED = 1 << 18,
     TOKENIZER_MAX_STEPS = 32,
     TOKENIZER_MAX_FRAME_TOKENS = 16,   /* before a text, and again after it */
     TOKENIZER_MAX_SPELLING = 256,      /* bytes of an added token, or of a step's literal text */

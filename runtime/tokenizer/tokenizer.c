@@ -20,12 +20,12 @@ static bool open_splitters(tokenizer *self, qerror *err) {
 static bool add_normalized_spelling(const tokenizer_section *section, const added_row *token, bool continues,
                                     spelling_set *set, qerror *err) {
     span text = string_list_get(&section->texts, token->spelling);
-    growth_budget growth = growth_budget_for(text);
+    growth_budget growth = {TOKENIZER_MAX_SPELLING - text.size};
     buffer normalized = {0};
     bool ok = rewrite_normalize(section, text, continues, &normalized, &growth, err);
     if (ok) spelling_set_add(set, span_of_buffer(&normalized), token);
     buffer_free(&normalized);
-    return ok;
+    return ok || fail(err, "added token %u has more than %d bytes once normalized", token->id, TOKENIZER_MAX_SPELLING);
 }
 
 static bool index_added_token(tokenizer *self, const added_row *token, qerror *err) {
@@ -112,22 +112,35 @@ bool tokenizer_strips_leading_space(const tokenizer *self) {
     return self->section.flags & TOKENIZER_STRIP_SPACE;
 }
 
-/* Normalizing can make a spelling that the text does not show, as NFC makes K of the Kelvin sign. Such a text is marked
- * in its normal form, which encodes alike. */
-static bool normal_form_has_special(const tokenizer *self, span text, buffer *normalized) {
+/* On failure it gives `text`, so that encoding meets the failure again and reports it. */
+static span normalize_message(const tokenizer *self, span text, buffer *out) {
     growth_budget growth = growth_budget_for(text);
-    qerror ignored; /* encoding will report it */
-    size_t at = 0;
-    return self->has_normalized_special &&
-           rewrite_normalize(&self->section, text, true, normalized, &growth, &ignored) &&
-           spelling_set_find(&self->special_spellings, span_of_buffer(normalized), &at);
+    qerror ignored;
+    buffer_truncate(out, 0);
+    return rewrite_normalize(&self->section, text, true, out, &growth, &ignored) ? span_of_buffer(out) : text;
+}
+
+/* Normalizing can make a spelling that the text does not show, as NFC makes K of the Kelvin sign. This looks for one
+ * as the encoder would meet it: in the text from each visible spelling to the next. */
+static bool hides_special(const tokenizer *self, span text, buffer *scratch) {
+    const spelling_set *specials = &self->special_spellings;
+    for (size_t start = 0, from = 0;; from = start + 1) {
+        size_t end = from;
+        if (!spelling_set_find(specials, text, &end)) end = text.size;
+        size_t past_mark = from - start;
+        if (spelling_set_find(specials, normalize_message(self, span_slice(text, start, end), scratch), &past_mark))
+            return true;
+        if (end == text.size) return false;
+        start = end;
+    }
 }
 
 void tokenizer_escape(const tokenizer *self, const char *text, size_t size, buffer *out) {
     span message = {size ? text : "", size};
-    buffer normalized = {0};
-    if (normal_form_has_special(self, message, &normalized)) message = span_of_buffer(&normalized);
-    buffer_extend(out, 0); /* an empty message is a string too */
+    buffer scratch = {0};
+    if (self->has_normalized_special && hides_special(self, message, &scratch))
+        message = normalize_message(self, message, &scratch); /* which shows the spelling, and encodes alike */
+    buffer_extend(out, 0);                                    /* an empty message is a string too */
     marks_write(out, message, &self->special_spellings);
-    buffer_free(&normalized);
+    buffer_free(&scratch);
 }
