@@ -103,10 +103,18 @@ value string_lines(context *cx, value string) {
     return lines;
 }
 
+static bool is_raised_or_lowered_letter(int32_t character) {
+    const utf8proc_property_t *property = utf8proc_get_property(character);
+    return property->category == UTF8PROC_CATEGORY_LM &&
+           (property->decomp_type == UTF8PROC_DECOMP_TYPE_SUPER || property->decomp_type == UTF8PROC_DECOMP_TYPE_SUB);
+}
+
+/* utf8proc lacks Unicode's property of that name. */
 static bool is_cased(int32_t character) {
     utf8proc_category_t category = utf8proc_category(character);
     return category == UTF8PROC_CATEGORY_LU || category == UTF8PROC_CATEGORY_LL || category == UTF8PROC_CATEGORY_LT ||
-           utf8proc_tolower(character) != utf8proc_toupper(character) || is_among(character, L"\u00aa\u00ba");
+           utf8proc_tolower(character) != utf8proc_toupper(character) || is_raised_or_lowered_letter(character) ||
+           is_among(character, L"\u00aa\u00ba\u02c0\u02c1\u037a");
 }
 
 /* Marks, modifiers and the punctuation inside words, which the rule for the final sigma looks past. */

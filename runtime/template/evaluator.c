@@ -145,16 +145,16 @@ static value evaluate_call(context *cx, scope *in, const node *call) {
 
 static value evaluate_items(context *cx, scope *in, const node *items, value_kind kind) {
     value container = value_empty(kind);
-    for (const node *item = items; item; item = item->next) {
-        value first = evaluate(cx, in, item);
-        if (kind == VALUE_DICT) {
-            item = item->next;
-            dict_set(cx, &container, first, evaluate(cx, in, item));
-        } else {
-            list_append(cx, &container, first);
-        }
-    }
+    for (const node *item = items; item; item = item->next)
+        list_append(cx, &container, evaluate(cx, in, item));
     return container;
+}
+
+static value evaluate_dict(context *cx, scope *in, const node *entries) {
+    value parts = evaluate_items(cx, in, entries, VALUE_LIST), dict = value_empty(VALUE_DICT);
+    for (size_t i = 0; i < parts.size; i += 2)
+        dict_set(cx, &dict, parts.items[i], parts.items[i + 1]);
+    return dict;
 }
 
 static value evaluate_comparisons(context *cx, scope *in, value left, const node *links) {
@@ -204,7 +204,7 @@ static value evaluate(context *cx, scope *in, const node *expression) {
     case NODE_NAME: result = look_up(cx, in, expression->content); break;
     case NODE_LIST: result = evaluate_items(cx, in, expression->a, VALUE_LIST); break;
     case NODE_TUPLE: result = evaluate_items(cx, in, expression->a, VALUE_TUPLE); break;
-    case NODE_DICT: result = evaluate_items(cx, in, expression->a, VALUE_DICT); break;
+    case NODE_DICT: result = evaluate_dict(cx, in, expression->a); break;
     case NODE_CAPTURE: result = captured(cx, new_scope(cx, in), expression->a); break;
     case NODE_CALL:
     case NODE_FILTER:

@@ -239,9 +239,14 @@ static value sort_keys(context *cx, value items, value case_sensitive, value pat
     return keys;
 }
 
+static bool sorts_in_reverse(context *cx, value flag) {
+    return value_need_integer(cx, value_or(flag, value_bool(false))) != 0;
+}
+
 static value sort(context *cx, const builtin_call *call) {
     value items = value_items(cx, call->subject);
-    return list_sorted(cx, items, sort_keys(cx, items, call->args[1], call->args[2]), value_is_true(call->args[0]));
+    return list_sorted(cx, items, sort_keys(cx, items, call->args[1], call->args[2]),
+                       sorts_in_reverse(cx, call->args[0]));
 }
 
 static value sort_dict(context *cx, const builtin_call *call) {
@@ -249,7 +254,7 @@ static value sort_dict(context *cx, const builtin_call *call) {
     value by = value_or(call->args[1], value_text("key"));
     if (!value_is_word(by, "key") && !value_is_word(by, "value")) context_fail(cx, "dictsort sorts by key or by value");
     value keys = sort_keys(cx, items, call->args[0], value_int(value_is_word(by, "value")));
-    return list_sorted(cx, items, keys, value_is_true(call->args[2]));
+    return list_sorted(cx, items, keys, sorts_in_reverse(cx, call->args[2]));
 }
 
 /* The variant is true for the greatest. */

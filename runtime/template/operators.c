@@ -95,7 +95,8 @@ static double float_arithmetic(context *cx, operation op, double a, double b) {
     double rest = fmod(a, b);
     bool rounded_up = rest != 0 && (rest < 0) != (b < 0);
     if (op == OP_MODULO) return copysign(rounded_up ? rest + b : rest, b);
-    return copysign(ceil((a - rest) / b - rounded_up - 0.5), a / b);
+    double quotient = (a - rest) / b - rounded_up, whole = floor(quotient); /* equal, but for rounding */
+    return copysign(whole + (quotient - whole > 0.5), a / b);
 }
 
 static value arithmetic(context *cx, operation op, value a, value b) {

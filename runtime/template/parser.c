@@ -379,8 +379,11 @@ static node *parse_macro(parser *p) {
     chain parameters = {0};
     expect(p, "(");
     while (more_items(p, &parameters, ")")) {
+        bool needs_default = parameters.last && parameters.last->a;
         node *parameter = chain_add(&parameters, make_with(p, NODE_KEYWORD, NULL, expect_name(p)));
-        if (skip(p, "=")) parameter->a = parse_expression(p);
+        if (!needs_default && !sees(p, "=")) continue;
+        expect(p, "=");
+        parameter->a = parse_expression(p);
     }
     macro->a = parameters.first;
     macro->b = parse_body(p, false);

@@ -22,8 +22,8 @@ typedef struct chat_template chat_template;
 chat_template *template_parse(const char *source, size_t size, qerror *err);
 
 /* Appends the rendering to `out`, or fails and leaves `out` as it was. `variables` is an object: messages,
- * add_generation_prompt, bos_token and so on. Its whole numbers become integers; its strings must be UTF-8. As in
- * transformers, `tools` and `documents` are none unless given. Threads may share a template. */
+ * add_generation_prompt, bos_token and so on. Its whole numbers become integers; its strings must be UTF-8, and its
+ * keys distinct. As in transformers, `tools` and `documents` are none unless given. Threads may share a template. */
 bool template_render(const chat_template *parsed, const cJSON *variables, buffer *out, qerror *err);
 
 void template_free(chat_template *parsed);

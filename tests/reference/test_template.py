@@ -95,7 +95,7 @@ def test_public_templates(ours, data_dir):
 RULES = {
     "I": "0; 1; 2; 3; -1; -4; 7; true; (I + I); I - I; I * I; (I // I); (I % I); (S | length); (L | count); "
     "S.find(S); S.count(S); (N | int); (S | int); (I | abs)",
-    "N": "0.5; -2.25; 1e-5; 3e15; 0.1; I; (N / N); (N * N); (N // N); (N % N); N + N; (N ** I); (S | float)",
+    "N": "0.5; -2.25; 1e-5; 3e15; 0.1; I; (N / N); (N * N); (N // N); (N % N); (N + N); (N ** I); (S | float)",
     "S": r"''; 'a'; ' '; 'a b\n\nc '; '\u3000É-ñ\x85'; 'a,a,,b'; '12'; ' -1.5'; 'ΑΣ \'x'; word; (S + S); (A ~ A); "
     "(S * I); S[I:]; S[:I]; S[I:I:I]; S[::I]; S.strip(); S.lstrip(S); S.rstrip(S); (S | trim); S.replace(S, S); "
     "S.replace(S, S, I); S.upper(); S.lower(); S.title(); (S | title); (S | capitalize); (S | indent(I, A, A)); "
