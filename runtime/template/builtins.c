@@ -19,10 +19,11 @@ static const attribute_names attributes[VALUE_FUNCTION + 1] = {
     [VALUE_BOOL] = {.unsupported = INTEGER_ATTRIBUTES},
     [VALUE_INT] = {.unsupported = INTEGER_ATTRIBUTES},
     [VALUE_FLOAT] = {.unsupported = "as_integer_ratio conjugate fromhex hex imag is_integer real"},
-    [VALUE_STRING] = {template_string_methods,
-                      "casefold center encode expandtabs format_map index isalnum isalpha isascii isdecimal isdigit "
-                      "isidentifier islower isnumeric isprintable isspace istitle isupper ljust maketrans partition "
-                      "rfind rindex rjust rpartition rsplit swapcase translate zfill"},
+    [VALUE_STRING] =
+        {template_string_methods,
+         .unsupported = "casefold center encode expandtabs format_map index isalnum isalpha isascii isdecimal isdigit "
+                        "isidentifier islower isnumeric isprintable isspace istitle isupper ljust maketrans partition "
+                        "rfind rindex rjust rpartition rsplit swapcase translate zfill"},
     [VALUE_LIST] = {NULL, "copy count index", "append clear extend insert pop remove reverse sort"},
     [VALUE_TUPLE] = {.unsupported = "count index"},
     [VALUE_RANGE] = {.unsupported = "count index start step stop"},

@@ -68,11 +68,11 @@ static void assign(context *cx, scope *in, const node *target, value assigned) {
 }
 
 static bool loop_reaches(context *cx, struct loop *loop, size_t index) {
-    while (index >= loop->items.size && loop->tried < loop->candidates.size) {
+    const node *condition = loop->statement->c;
+    while (condition && index >= loop->items.size && loop->tried < loop->candidates.size) {
         value candidate = loop->candidates.items[loop->tried++];
         assign(cx, loop->condition_scope, loop->statement->a, candidate);
-        if (value_is_true(evaluate(cx, loop->condition_scope, loop->statement->c)))
-            list_append(cx, &loop->items, candidate);
+        if (value_is_true(evaluate(cx, loop->condition_scope, condition))) list_append(cx, &loop->items, candidate);
     }
     return index < loop->items.size;
 }
