@@ -1,4 +1,4 @@
-/* The two 16-bit floats. Narrowing rounds to nearest, ties to even. Free of branches, so that loops vectorize. */
+/* Floats by their bits. Narrowing rounds to nearest, ties to even. Free of branches, so that loops vectorize. */
 #pragma once
 
 #include <stdint.h>
@@ -15,6 +15,9 @@ static inline float float_of_bits(uint32_t bits) {
     memcpy(&value, &bits, sizeof value);
     return value;
 }
+
+/* NaN if any value is. */
+float largest_magnitude(const float *values, size_t count);
 
 static inline float float_of_bf16(uint16_t half) {
     return float_of_bits((uint32_t)half << 16);

@@ -2,6 +2,7 @@
 
 #include "common/file.h"
 #include "common/memory.h"
+#include "common/name_index.h"
 #include "common/text.h"
 
 #include <inttypes.h>
@@ -95,10 +96,6 @@ const char *json_text(const cJSON *object, const char *key) {
     return cJSON_GetStringValue(json_member(object, key));
 }
 
-static int compare_keys(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 const char *json_duplicate_key(const cJSON *object) {
     const char **keys = must_alloc((size_t)cJSON_GetArraySize(object), sizeof *keys);
     size_t count = 0;
@@ -106,10 +103,9 @@ const char *json_duplicate_key(const cJSON *object) {
     cJSON_ArrayForEach(member, object) {
         keys[count++] = member->string;
     }
-    qsort(keys, count, sizeof *keys, compare_keys);
-    const char *duplicate = NULL;
-    for (size_t i = 1; i < count && !duplicate; i++)
-        if (strcmp(keys[i - 1], keys[i]) == 0) duplicate = keys[i];
+    name_index index;
+    const char *duplicate = name_index_build(&index, keys, count, sizeof *keys);
+    name_index_free(&index);
     free(keys);
     return duplicate;
 }

@@ -3,7 +3,14 @@
 
 #include "format/tensor.h"
 
-enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_HEAD_SIZE = 256, MAX_CONTEXT = 1 << 24, MAX_LINEAR_PARTS = 3 };
+enum {
+    MAX_LAYERS = 1024,
+    MAX_WIDTH = 1 << 20,
+    MAX_HEADS = 1024,
+    MAX_HEAD_SIZE = 256,
+    MAX_CONTEXT = 1 << 24,
+    MAX_LINEAR_PARTS = 3,
+};
 
 typedef enum { NORM_RMS, NORM_LAYER, NORM_KINDS } norm_kind;
 typedef enum { ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_GELU, ACTIVATION_RELU, ACTIVATION_KINDS } activation;
@@ -55,6 +62,13 @@ typedef struct {
 static inline uint32_t decoder_qkv_width(const decoder_shape *shape) {
     return (shape->heads + 2 * shape->kv_heads) * shape->head_size;
 }
+
+/* The columns of a stage's matrices, and their rows added up. */
+typedef struct {
+    uint32_t in, out;
+} stage_widths;
+
+stage_widths decoder_stage_widths(const decoder_shape *shape, stage_role role);
 
 typedef const qtensor *tensor_finder(const void *tensors, const char *name);
 

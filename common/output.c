@@ -1,0 +1,135 @@
+#include "common/output.h"
+
+#include "common/memory.h"
+#include "common/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+static const char *_Atomic unfinished_path;
+
+static void remove_unfinished(void) {
+    const char *path = unfinished_path;
+    if (path) unlink(path);
+}
+
+static void remove_unfinished_and_stop(int number) {
+    remove_unfinished();
+    raise(number);
+}
+
+static void clean_up_on_any_exit(void) {
+    static bool installed;
+    if (installed) return;
+    installed = true;
+    atexit(remove_unfinished);
+    signal(SIGXFSZ, SIG_IGN); /* a file size limit then fails the write, with a message */
+    const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        struct sigaction action;
+        if (sigaction(numbers[i], NULL, &action) != 0 || action.sa_handler != SIG_DFL) continue; /* as under nohup */
+        action = (struct sigaction){.sa_handler = remove_unfinished_and_stop, .sa_flags = (int)SA_RESETHAND};
+        sigaction(numbers[i], &action, NULL);
+    }
+}
+
+static bool fail_with_errno(const char *path, qerror *err) {
+    return fail(err, "cannot write %s: %s", path, strerror(errno));
+}
+
+/* The name is checked after locking because the lock's last holder may just have renamed the file. */
+static bool lock_partial(int descriptor, const char *partial_path) {
+    struct stat locked, named;
+    return flock(descriptor, LOCK_EX | LOCK_NB) == 0 && fstat(descriptor, &locked) == 0 &&
+           stat(partial_path, &named) == 0 && locked.st_ino == named.st_ino;
+}
+
+static bool make_room(const output_file *file, uint64_t bytes, qerror *err) {
+    struct statvfs disk;
+    if (ftruncate(file->descriptor, 0) != 0 || fstatvfs(file->descriptor, &disk) != 0)
+        return fail_with_errno(file->path, err);
+    uint64_t available = (uint64_t)disk.f_bavail * disk.f_frsize;
+    return available >= bytes || !disk.f_blocks ||
+           fail(err, "cannot write %s: it needs %s, and the disk has %s free", file->path, text_of_bytes(bytes).text,
+                text_of_bytes(available).text);
+}
+
+bool output_open(output_file *file, const char *path, uint64_t expected_bytes, qerror *err) {
+    struct stat old;
+    if (stat(path, &old) == 0 && !S_ISREG(old.st_mode))
+        return fail(err, "cannot write %s: it is %s; name a file", path,
+                    S_ISDIR(old.st_mode) ? "a folder" : "a device");
+    char *partial_path = must_format("%s.partial", path);
+    int descriptor = open(partial_path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    if (descriptor < 0 || !lock_partial(descriptor, partial_path)) {
+        if (descriptor < 0)
+            fail_with_errno(path, err);
+        else {
+            error_set(err, "cannot write %s: another process is writing it", path);
+            close(descriptor);
+        }
+        free(partial_path);
+        return false;
+    }
+    *file = (output_file){must_format("%s", path), partial_path, descriptor};
+    unfinished_path = partial_path;
+    clean_up_on_any_exit();
+    if (make_room(file, expected_bytes, err)) return true;
+    output_discard(file);
+    return false;
+}
+
+bool output_write(const output_file *file, uint64_t offset, const void *bytes, size_t size, qerror *err) {
+    for (size_t done = 0; done < size;) {
+        ssize_t written = pwrite(file->descriptor, (const char *)bytes + done, size - done, (off_t)(offset + done));
+        if (written < 0) return fail_with_errno(file->path, err);
+        done += (size_t)written;
+    }
+    return true;
+}
+
+static void close_output(output_file *file) {
+    unfinished_path = NULL;
+    close(file->descriptor);
+    free(file->path);
+    free(file->partial_path);
+    *file = (output_file){0};
+}
+
+/* Makes the rename last. The file is whole either way, so a folder that cannot be synced is no failure. */
+static void sync_folder_of(char *path) {
+    int descriptor = open(dirname(path), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor < 0) return;
+    fsync(descriptor);
+    close(descriptor);
+}
+
+bool output_commit(output_file *file, qerror *err) {
+    if (fsync(file->descriptor) != 0 || rename(file->partial_path, file->path) != 0)
+        return fail_with_errno(file->path, err);
+    sync_folder_of(file->path);
+    close_output(file);
+    return true;
+}
+
+void output_discard(output_file *file) {
+    if (!file->path) return;
+    unlink(file->partial_path);
+    close_output(file);
+}
+
+bool output_whole_file(const char *path, const void *bytes, size_t size, qerror *err) {
+    output_file file = {0};
+    bool ok =
+        output_open(&file, path, size, err) && output_write(&file, 0, bytes, size, err) && output_commit(&file, err);
+    output_discard(&file);
+    return ok;
+}

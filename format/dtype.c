@@ -1,0 +1,46 @@
+#include "format/dtype.h"
+
+#include "common/half.h"
+#include "common/memory.h"
+#include "common/vectorize.h"
+
+static const dtype dtypes[] = {
+    {"F32", 4, true, CODES_F32},     {"F16", 2, true, CODES_F16},     {"BF16", 2, true, CODES_BF16},
+    {.name = "F64", .bytes = 8},     {.name = "C64", .bytes = 8},     {.name = "BOOL", .bytes = 1},
+    {.name = "I8", .bytes = 1},      {.name = "I16", .bytes = 2},     {.name = "I32", .bytes = 4},
+    {.name = "I64", .bytes = 8},     {.name = "U8", .bytes = 1},      {.name = "U16", .bytes = 2},
+    {.name = "U32", .bytes = 4},     {.name = "U64", .bytes = 8},     {.name = "F8_E4M3", .bytes = 1},
+    {.name = "F8_E5M2", .bytes = 1}, {.name = "F8_E8M0", .bytes = 1},
+};
+
+const dtype *dtype_named(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(dtypes); i++)
+        if (strcmp(dtypes[i].name, name) == 0) return &dtypes[i];
+    return NULL;
+}
+
+ALWAYS_INLINE uint16_t half_at(const void *elements, size_t index) {
+    uint16_t half;
+    memcpy(&half, (const char *)elements + index * sizeof half, sizeof half);
+    return half;
+}
+
+VECTORIZED static void widen_halves(code_kind codes, const void *restrict elements, size_t count,
+                                    float *restrict values) {
+    if (codes == CODES_BF16) {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            values[i] = float_of_bf16(half_at(elements, i));
+    } else {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            values[i] = float_of_f16(half_at(elements, i));
+    }
+}
+
+void dtype_to_floats(const dtype *type, const void *elements, size_t count, float *values) {
+    if (type->codes == CODES_F32)
+        memcpy(values, elements, count * sizeof *values);
+    else
+        widen_halves(type->codes, elements, count, values);
+}

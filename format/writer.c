@@ -1,0 +1,119 @@
+#include "format/writer.h"
+
+#include "common/memory.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <zstd.h>
+
+enum {
+    COMPRESSION_LEVEL = 7,
+    COMPRESSED_CHUNK_BYTES = 11, /* an entry of the chunk table: its checksum does not shrink, its end does */
+};
+
+uint64_t place_tensors(qtensor *tensors, size_t count) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        tensors[i].offset = sizeof(qm_header) + bytes;
+        bytes += tensors[i].bytes;
+    }
+    return bytes;
+}
+
+static uint64_t data_end(const qtensor *tensors, size_t count) {
+    return count ? tensors[count - 1].offset + tensors[count - 1].bytes : sizeof(qm_header);
+}
+
+bool qwriter_open(qwriter *writer, const char *path, uint64_t data_bytes, qerror *err) {
+    return output_open(&writer->output, path, data_bytes + writer->sections.size, err);
+}
+
+bool qwriter_put(qwriter *writer, uint64_t offset, const void *bytes, size_t size, qerror *err) {
+    for (size_t done = 0; done < size; done += QM_MAX_CHUNK_BYTES) {
+        size_t length = MIN_OF(size - done, QM_MAX_CHUNK_BYTES);
+        qm_chunk chunk = {offset + done + length, qm_checksum((const char *)bytes + done, length)};
+#pragma omp critical(chunk_table)
+        {
+            writer->chunks =
+                must_reserve(writer->chunks, &writer->chunk_capacity, writer->chunk_count + 1, sizeof chunk);
+            writer->chunks[writer->chunk_count++] = chunk;
+        }
+    }
+    return output_write(&writer->output, offset, bytes, size, err);
+}
+
+bool qwriter_add_section(qwriter *writer, const char *name, const void *bytes, size_t size, qerror *err) {
+    qm_section entry = {.bytes = size};
+    assert(strlen(name) < sizeof entry.name && writer->directory.size < QM_MAX_SECTIONS * sizeof entry);
+    if (size > QM_MAX_SECTION_BYTES)
+        return fail(err, "the section \"%s\" would take %s, over the limit of %s", name, text_of_bytes(size).text,
+                    text_of_bytes(QM_MAX_SECTION_BYTES).text);
+    size_t start = writer->sections.size, room = ZSTD_compressBound(size);
+    char *stored = buffer_extend(&writer->sections, room);
+    entry.stored_bytes = ZSTD_compress(stored, room, bytes, size, COMPRESSION_LEVEL);
+    if (ZSTD_isError(entry.stored_bytes))
+        return fail(err, "cannot compress the section \"%s\": %s", name, ZSTD_getErrorName(entry.stored_bytes));
+    entry.checksum = qm_checksum(stored, entry.stored_bytes);
+    memcpy(entry.name, name, strlen(name));
+    buffer_truncate(&writer->sections, start + entry.stored_bytes);
+    buffer_append(&writer->directory, &entry, sizeof entry);
+    return true;
+}
+
+bool qwriter_add_json(qwriter *writer, const char *name, cJSON *value, qerror *err) {
+    buffer text = {0};
+    json_append_and_delete(&text, value);
+    bool ok = qwriter_add_section(writer, name, text.data, text.size, err);
+    buffer_free(&text);
+    return ok;
+}
+
+static int compare_chunks(const void *a, const void *b) {
+    uint64_t first = ((const qm_chunk *)a)->end, second = ((const qm_chunk *)b)->end;
+    return (first > second) - (first < second);
+}
+
+static bool add_tables(qwriter *writer, const qtensor *tensors, size_t count, uint64_t *file_bytes, qerror *err) {
+    cJSON *index = must(cJSON_CreateArray());
+    for (size_t i = 0; i < count; i++)
+        cJSON_AddItemToArray(index, tensor_to_json(&tensors[i]));
+    if (writer->chunks) qsort(writer->chunks, writer->chunk_count, sizeof(qm_chunk), compare_chunks);
+    if (!qwriter_add_json(writer, SECTION_INDEX, index, err) ||
+        !qwriter_add_section(writer, SECTION_CHUNKS, writer->chunks, writer->chunk_count * sizeof(qm_chunk), err))
+        return false;
+    *file_bytes = data_end(tensors, count) + writer->sections.size + writer->directory.size;
+    return true;
+}
+
+bool qwriter_commit(qwriter *writer, const qtensor *tensors, size_t count, uint64_t *file_bytes, qerror *err) {
+    if (!add_tables(writer, tensors, count, file_bytes, err)) return false;
+    const buffer *sections = &writer->sections, *directory = &writer->directory;
+    uint64_t end = data_end(tensors, count);
+    qm_header header = {
+        .magic = QM_MAGIC,
+        .version = QM_FORMAT_VERSION,
+        .section_count = (uint32_t)(directory->size / sizeof(qm_section)),
+        .file_bytes = *file_bytes,
+        .data_bytes = end - sizeof header,
+        .directory_checksum = qm_checksum(directory->data, directory->size),
+    };
+    header.checksum = qm_checksum(&header, offsetof(qm_header, checksum));
+    return output_write(&writer->output, end, sections->data, sections->size, err) &&
+           output_write(&writer->output, end + sections->size, directory->data, directory->size, err) &&
+           output_write(&writer->output, 0, &header, sizeof header, err) && output_commit(&writer->output, err);
+}
+
+bool qwriter_estimate(qwriter *writer, const qtensor *tensors, size_t count, size_t chunks, uint64_t *file_bytes,
+                      qerror *err) {
+    if (!add_tables(writer, tensors, count, file_bytes, err)) return false;
+    *file_bytes += chunks * COMPRESSED_CHUNK_BYTES;
+    return true;
+}
+
+void qwriter_free(qwriter *writer) {
+    output_discard(&writer->output);
+    free(writer->chunks);
+    buffer_free(&writer->sections);
+    buffer_free(&writer->directory);
+    *writer = (qwriter){0};
+}
