@@ -1,0 +1,196 @@
+#include "quantize/checkpoint.h"
+
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define SINGLE_FILE "model.safetensors"
+#define INDEX_SUFFIX ".index.json"
+
+enum { MAX_REVISION_BYTES = 256 };
+
+const char *checkpoint_file(checkpoint *source, const char *name) {
+    const char *separator = text_ends_with(source->folder, "/") ? "" : "/";
+    const char *path = arena_format(&source->strings, "%s%s%s", source->folder, separator, name);
+    return path_exists(path) ? path : NULL;
+}
+
+bool checkpoint_read_json(checkpoint *source, const char *name, cJSON **object, qerror *err) {
+    const char *path = checkpoint_file(source, name);
+    *object = path ? json_read_object(path, err) : NULL;
+    return !path || *object;
+}
+
+/* Where the huggingface_hub library keeps its downloads. */
+static const char *hub_cache(arena *strings) {
+    static const struct {
+        const char *variable, *below;
+    } places[] = {
+        {"HF_HUB_CACHE", ""},
+        {"HUGGINGFACE_HUB_CACHE", ""},
+        {"HF_HOME", "/hub"},
+        {"XDG_CACHE_HOME", "/huggingface/hub"},
+        {"HOME", "/.cache/huggingface/hub"},
+    };
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        const char *value = getenv(places[i].variable);
+        if (value && *value) return arena_format(strings, "%s%s", value, places[i].below);
+    }
+    return "~/.cache/huggingface/hub";
+}
+
+static bool find_in_hub_cache(checkpoint *source, const char *name, qerror *err) {
+    const char *slash = strchr(name, '/');
+    if (name[0] == '.' || name[0] == '/' || (slash && (!slash[1] || strchr(slash + 1, '/'))))
+        return fail(err, "%s: no such file or folder", name);
+    const char *cache = hub_cache(&source->strings);
+    const char *repository =
+        slash ? arena_format(&source->strings, "%s/models--%.*s--%s", cache, (int)(slash - name), name, slash + 1)
+              : arena_format(&source->strings, "%s/models--%s", cache, name);
+    buffer revision = {0};
+    if (file_read_all(arena_format(&source->strings, "%s/refs/main", repository), MAX_REVISION_BYTES, &revision, err))
+        source->folder = arena_format(&source->strings, "%s/snapshots/%.*s", repository,
+                                      (int)strcspn(revision.data, "\r\n"), revision.data);
+    buffer_free(&revision);
+    return (source->folder && path_is_folder(source->folder)) ||
+           fail(err, "%s: no such file or folder, and no such model in %s; qpack downloads nothing, so fetch it first",
+                name, cache);
+}
+
+static bool open_shard(checkpoint *source, const char *path, qerror *err) {
+    input_file *shard = &source->shards[source->shard_count++];
+    return input_open(shard, path, err) && safetensors_read(shard, &source->strings, &source->tensors, err);
+}
+
+static bool index_tensors(checkpoint *source, qerror *err) {
+    const char *duplicate =
+        name_index_build(&source->by_name, source->tensors.items, source->tensors.count, sizeof(source_tensor));
+    if (duplicate) return fail(err, "%s: the tensor %s is stored twice", source->folder, duplicate);
+    return source->tensors.count || fail(err, "%s: the checkpoint has no tensors", source->folder);
+}
+
+static bool open_listed_shards(checkpoint *source, const name_index *names, qerror *err) {
+    source->shards = must_alloc(names->count, sizeof *source->shards);
+    for (size_t i = 0; i < names->count; i++) {
+        const char *name = *names->sorted[i];
+        if (i && strcmp(name, *names->sorted[i - 1]) == 0) continue;
+        if (name[0] == '/' || text_starts_with(name, "../") || strstr(name, "/../"))
+            return fail(err, "%s: the index names a shard outside the folder, %s", source->folder, name);
+        const char *path = checkpoint_file(source, name);
+        if (!path) return fail(err, "%s: the shard %s is missing; download it", source->folder, name);
+        if (!open_shard(source, path, err)) return false;
+    }
+    return index_tensors(source, err);
+}
+
+static bool open_weight_map(checkpoint *source, const char *path, const cJSON *map, qerror *err) {
+    if (!cJSON_IsObject(map)) return fail(err, "%s: \"weight_map\" is missing", path);
+    const char **files = arena_alloc(&source->strings, (size_t)cJSON_GetArraySize(map), sizeof *files);
+    size_t count = 0;
+    const cJSON *entry;
+    cJSON_ArrayForEach(entry, map) {
+        if (!cJSON_IsString(entry)) return fail(err, "%s: the shard of %s must be a file name", path, entry->string);
+        files[count++] = entry->valuestring;
+    }
+    name_index names;
+    name_index_build(&names, files, count, sizeof *files);
+    bool ok = open_listed_shards(source, &names, err);
+    name_index_free(&names);
+    if (!ok) return false;
+    cJSON_ArrayForEach(entry, map) {
+        if (!checkpoint_find(source, entry->string))
+            return fail(err, "%s: the tensor %s is missing from %s", path, entry->string, entry->valuestring);
+    }
+    return true;
+}
+
+static bool open_weights(checkpoint *source, const char *path, qerror *err) {
+    if (!text_ends_with(path, INDEX_SUFFIX)) {
+        source->shards = must_alloc(1, sizeof *source->shards);
+        return open_shard(source, path, err) && index_tensors(source, err);
+    }
+    cJSON *index = json_read_object(path, err);
+    bool ok = index && open_weight_map(source, path, json_member(index, "weight_map"), err);
+    cJSON_Delete(index);
+    return ok;
+}
+
+static bool open_folder_weights(checkpoint *source, qerror *err) {
+    const char *path = checkpoint_file(source, SINGLE_FILE);
+    if (!path) path = checkpoint_file(source, SINGLE_FILE INDEX_SUFFIX);
+    if (path) return open_weights(source, path, err);
+    bool pickled = checkpoint_file(source, "pytorch_model.bin") ||
+                   checkpoint_file(source, "pytorch_model.bin" INDEX_SUFFIX) ||
+                   checkpoint_file(source, "consolidated.00.pth");
+    return fail(err, "%s: found neither " SINGLE_FILE " nor " SINGLE_FILE INDEX_SUFFIX "; %s", source->folder,
+                pickled ? "this release does not read PyTorch pickles" : "download the weights, or name their file");
+}
+
+static bool is_quantized_tensor(const source_tensor *tensor) {
+    static const char *const endings[] = {".qweight",      ".weight_packed", ".weight.absmax", ".SCB",
+                                          ".weight._data", "._data._data",   "._weight_qdata", ".weight_scale_inv"};
+    for (size_t i = 0; i < COUNT_OF(endings); i++)
+        if (text_ends_with(tensor->name, endings[i])) return true;
+    return text_ends_with(tensor->name, ".weight") && tensor->shape.rank >= 2 && tensor->type->bytes == 1;
+}
+
+#define START_FROM_FLOATS "; pack the original float checkpoint instead"
+
+static bool check_config_is_float(const checkpoint *source, qerror *err) {
+    const cJSON *quantization = json_member(source->config, "quantization_config");
+    const char *how = json_text(quantization, "quant_method");
+    return !quantization || fail(err, "%s: the checkpoint is already quantized (%s)" START_FROM_FLOATS, source->folder,
+                                 how ? how : "config.json has a quantization_config");
+}
+
+static bool check_tensors_are_float(const checkpoint *source, qerror *err) {
+    for (size_t i = 0; i < source->tensors.count; i++) {
+        const source_tensor *tensor = &source->tensors.items[i];
+        if (is_quantized_tensor(tensor))
+            return fail(err, "%s: the checkpoint is already quantized (it has %s as %s)" START_FROM_FLOATS,
+                        source->folder, tensor->name, tensor->type->name);
+    }
+    return true;
+}
+
+bool checkpoint_open(checkpoint *source, const char *location, qerror *err) {
+    *source = (checkpoint){0};
+    bool is_file = path_exists(location) && !path_is_folder(location);
+    if (path_exists(location)) {
+        char *copy = arena_format(&source->strings, "%s", location);
+        source->folder = is_file ? dirname(copy) : copy;
+    } else if (!find_in_hub_cache(source, location, err))
+        return false;
+    if (!checkpoint_read_json(source, "config.json", &source->config, err)) return false;
+    if (!is_file && !source->config)
+        return fail(err, "%s: config.json is missing; expected the folder of a Hugging Face model", source->folder);
+    return check_config_is_float(source, err) &&
+           (is_file ? open_weights(source, location, err) : open_folder_weights(source, err)) &&
+           check_tensors_are_float(source, err);
+}
+
+void checkpoint_close(checkpoint *source) {
+    for (size_t i = 0; i < source->shard_count; i++)
+        input_close(&source->shards[i]);
+    free(source->shards);
+    free(source->tensors.items);
+    name_index_free(&source->by_name);
+    cJSON_Delete(source->config);
+    arena_free(&source->strings);
+}
+
+const source_tensor *checkpoint_find(const checkpoint *source, const char *name) {
+    return name_index_find(&source->by_name, name);
+}
+
+const char *checkpoint_architecture(const checkpoint *source) {
+    const char *type = json_text(source->config, "model_type");
+    return type ? type : "unknown";
+}
+
+uint64_t checkpoint_bytes(const checkpoint *source) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < source->shard_count; i++)
+        bytes += source->shards[i].size;
+    return bytes;
+}

@@ -1,0 +1,32 @@
+/* A Hugging Face checkpoint on disk: its config, its tensors and its small files. Opening reads headers alone. */
+#pragma once
+
+#include "common/name_index.h"
+#include "quantize/safetensors.h"
+
+typedef struct {
+    arena strings;
+    const char *folder;
+    cJSON *config; /* NULL for a lone file with no config.json beside it */
+    input_file *shards;
+    size_t shard_count;
+    source_list tensors;
+    name_index by_name;
+} checkpoint;
+
+/* `location` is a folder, a .safetensors file, an index.json, or "owner/model" in the local Hugging Face cache.
+ * A checkpoint that is already quantized is refused. Close it either way. */
+bool checkpoint_open(checkpoint *source, const char *location, qerror *err);
+void checkpoint_close(checkpoint *source);
+
+const source_tensor *checkpoint_find(const checkpoint *source, const char *name);
+
+/* The path of a file in the checkpoint's folder, or NULL if there is none. */
+const char *checkpoint_file(checkpoint *source, const char *name);
+
+/* Leaves *object NULL if the file does not exist. */
+bool checkpoint_read_json(checkpoint *source, const char *name, cJSON **object, qerror *err);
+
+/* The config's model_type, or "unknown". */
+const char *checkpoint_architecture(const checkpoint *source);
+uint64_t checkpoint_bytes(const checkpoint *source);

@@ -1,0 +1,44 @@
+/* What a checkpoint's tensors are: their order in the file, their roles, their names in rules, and the canonical
+ * decoder that they form. Built from headers alone. */
+#pragma once
+
+#include "format/decoder.h"
+#include "quantize/checkpoint.h"
+#include "quantize/scheme.h"
+
+typedef enum {
+    ROLE_PLAIN,      /* never quantized: norms, biases, integers */
+    ROLE_LINEAR,     /* reached by a default */
+    ROLE_VOCABULARY, /* a token embedding or an output head: under a default, it gets a safer scheme */
+    ROLE_ON_REQUEST, /* quantized only if a rule names it: position embeddings, routers, convolutions */
+} tensor_role;
+
+/* The spellings of one module, the first as the checkpoint has it: with and without the base model's prefix, and
+ * each of those with and without ".weight". */
+typedef struct {
+    const char *spellings[4];
+    size_t count;
+} module_names;
+
+typedef struct {
+    const source_tensor *source;
+    tensor_role role;
+    module_names names, tied_names; /* the second is empty unless the tensor is both embedding and head */
+    scheme scheme;                  /* set by plan_schemes() */
+} inventory_item;
+
+typedef struct {
+    arena strings;
+    size_t count;
+    inventory_item *items;
+    qtensor *tensors; /* one for each item; complete after plan_schemes() */
+
+    bool is_runnable;
+    decoder network;
+    size_t network_count;           /* the items that `network` uses, which come first */
+    const source_tensor *tied_copy; /* a second copy of the embedding, which is not stored */
+} inventory;
+
+/* For a known family, every tensor is checked against the config. Free the inventory either way. */
+bool inventory_take(inventory *stock, const checkpoint *source, qerror *err);
+void inventory_free(inventory *stock);

@@ -1,0 +1,27 @@
+/* The data-free methods: each chooses the codes and scales of one row. */
+#pragma once
+
+#include "quantize/scheme.h"
+
+/* Sums of squares of the weights, and of what encoding changed in them. */
+typedef struct {
+    double signal, noise;
+} error_sums;
+
+typedef struct {
+    method method;
+    const matrix_layout *layout;
+    const uint8_t *prefix; /* from matrix_write_prefix() */
+} row_encoder;
+
+/* The largest magnitude that a method takes: beyond it, a decoded weight could be infinite. */
+float method_limit(const row_encoder *encoder);
+
+/* SCALES_NESTED depends on the whole matrix: it needs the largest_magnitude() of every group, row after row. For other
+ * encodings `group_peaks` is not read. `prefix` is zeroed and has layout->prefix_bytes. */
+void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, uint8_t *prefix);
+
+/* Encodes finite `values` into the zeroed `panel` that holds `row`, and adds to `sums`. `scratch` is zeroed before the
+ * first row, and has room for a float in each column, padding included. */
+void encode_row(const row_encoder *encoder, uint32_t row, const float *values, void *scratch, uint8_t *panel,
+                error_sums *sums);

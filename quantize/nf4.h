@@ -1,0 +1,29 @@
+/* NormalFloat-4 and its double quantization (Dettmers et al., QLoRA, 2023), with bitsandbytes' constants. */
+#pragma once
+
+#include "format/encoding.h"
+
+static const float nf4_levels[TABLE_ENTRIES] = {
+    -1.0F,
+    -0.6961928009986877F,
+    -0.5250730514526367F,
+    -0.39491748809814453F,
+    -0.28444138169288635F,
+    -0.18477343022823334F,
+    -0.09105003625154495F,
+    0.0F,
+    0.07958029955625534F,
+    0.16093020141124725F,
+    0.24611230194568634F,
+    0.33791524171829224F,
+    0.44070982933044434F,
+    0.5626170039176941F,
+    0.7229568362236023F,
+    1.0F,
+};
+
+/* Writes a nested_scales and the second-level scales that follow it, for the exact scales of all groups. */
+void nested_scales_fit(const float *scales, size_t count, void *nested);
+
+/* Returns the byte that comes nearest to *scale in that group, and replaces *scale by what the byte decodes to. */
+uint8_t nested_scale_round(const void *nested, size_t group_index, float *scale);

@@ -1,0 +1,159 @@
+#include "quantize/rules.h"
+
+#include "quantize/torchao_config.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#define REGEX_PREFIX "re:"
+#define DEFAULT_KEY "_default"
+
+static bool check_fields(const cJSON *object, const char *const *known, qerror *err) {
+    const char *duplicate = json_duplicate_key(object);
+    if (duplicate) return fail(err, "the field \"%s\" is given twice", duplicate);
+    const cJSON *field;
+    cJSON_ArrayForEach(field, object) {
+        nearest_name nearest = {.wanted = field->string};
+        for (const char *const *name = known; *name; name++)
+            nearest_name_offer(&nearest, *name);
+        if (strcmp(nearest.best, field->string) != 0)
+            return fail(err, "unknown field \"%s\"; did you mean \"%s\"?", field->string, nearest.best);
+    }
+    return true;
+}
+
+static bool read_quanto_entry(const cJSON *entry, scheme *out, qerror *err) {
+    static const char *const types[] = {"none", "qint8", "qint4", "qint2"};
+    static const char *const schemes[] = {"none", "int8wo", "int4wo-128", "uintx-2-128"};
+    int type, activations;
+    return check_fields(entry, (const char *const[]){"weights", "activations", NULL}, err) &&
+           json_need_choice(entry, "weights", types, COUNT_OF(types), &type, err) &&
+           (!json_member(entry, "activations") ||
+            json_need_choice(entry, "activations", types, 1, &activations, err)) &&
+           scheme_parse(schemes[type], out, err);
+}
+
+static bool read_own_entry(const cJSON *entry, scheme *out, qerror *err) {
+    const char *name = "";
+    uint32_t group = 0;
+    bool hqq = false, double_quant = false;
+    return check_fields(entry, (const char *const[]){"scheme", "group_size", "hqq", "double_quant", "weights", NULL},
+                        err) &&
+           json_need_text(entry, "scheme", &name, err) && scheme_parse(name, out, err) &&
+           json_get_u32(entry, "group_size", 1, UINT32_MAX, &group, err) && json_get_bool(entry, "hqq", &hqq, err) &&
+           json_get_bool(entry, "double_quant", &double_quant, err) && (!group || scheme_set_group(out, group, err)) &&
+           (!json_member(entry, "hqq") || scheme_set_hqq(out, hqq, err)) &&
+           (!json_member(entry, "double_quant") || scheme_set_double_quant(out, double_quant, err));
+}
+
+static bool read_scheme(const cJSON *value, scheme *out, qerror *err) {
+    *out = (scheme){0};
+    if (cJSON_IsNull(value)) return true;
+    if (cJSON_IsString(value)) return scheme_parse(value->valuestring, out, err);
+    if (!cJSON_IsObject(value)) return fail(err, "expected a scheme's name, an object or null");
+    return cJSON_HasObjectItem(value, "weights") ? read_quanto_entry(value, out, err) : read_own_entry(value, out, err);
+}
+
+static bool compile_regex(rule *target, qerror *err) {
+    int code;
+    PCRE2_SIZE offset;
+    target->regex = pcre2_compile((PCRE2_SPTR)target->name + strlen(REGEX_PREFIX), PCRE2_ZERO_TERMINATED,
+                                  PCRE2_UTF | PCRE2_ANCHORED | PCRE2_ENDANCHORED, &code, &offset, NULL);
+    if (target->regex) return true;
+    PCRE2_UCHAR reason[256];
+    pcre2_get_error_message(code, reason, sizeof reason);
+    return fail(err, "not a regular expression: %s, at character %zu", (const char *)reason, offset);
+}
+
+static bool read_rule(rule_set *set, const cJSON *entry, qerror *err) {
+    if (strcmp(entry->string, DEFAULT_KEY) == 0) {
+        set->has_default = true;
+        return read_scheme(entry, &set->fallback, err);
+    }
+    rule *added = &set->rules[set->count++];
+    added->name = arena_format(&set->memory, "%s", entry->string);
+    bool is_regex = text_starts_with(added->name, REGEX_PREFIX);
+    added->is_pattern = is_regex || strpbrk(added->name, "*?[");
+    if (added->is_pattern) set->patterns[set->pattern_count++] = added;
+    return read_scheme(entry, &added->scheme, err) && (!is_regex || compile_regex(added, err));
+}
+
+static bool read_map(rule_set *set, const cJSON *map, qerror *err) {
+    size_t count = (size_t)cJSON_GetArraySize(map);
+    if (count > MAX_RULES) return fail(err, "more than %d rules", MAX_RULES);
+    const char *duplicate = json_duplicate_key(map);
+    if (duplicate) return fail(err, "duplicate key \"%s\"; keep one of the two rules", duplicate);
+    set->rules = arena_alloc(&set->memory, count, sizeof(rule));
+    set->patterns = arena_alloc(&set->memory, count, sizeof(rule *));
+    const cJSON *entry;
+    cJSON_ArrayForEach(entry, map) {
+        if (!read_rule(set, entry, err)) return fail_in(err, "rule \"%s\"", entry->string);
+    }
+    name_index_build(&set->by_name, set->rules, set->count, sizeof(rule));
+    return true;
+}
+
+bool rules_from_json(rule_set *set, const cJSON *map, qerror *err) {
+    *set = (rule_set){0};
+    if (!is_torchao_config(map)) return read_map(set, map, err);
+    cJSON *translated = torchao_config_to_rules(map, err);
+    bool ok = translated && read_map(set, translated, err);
+    cJSON_Delete(translated);
+    return ok;
+}
+
+bool rules_read(rule_set *set, const char *path, qerror *err) {
+    *set = (rule_set){0};
+    cJSON *map = json_read_object(path, err);
+    bool ok = map && (rules_from_json(set, map, err) || fail_in(err, "%s", path));
+    cJSON_Delete(map);
+    return ok;
+}
+
+void rules_free(rule_set *set) {
+    for (size_t i = 0; i < set->count; i++)
+        pcre2_code_free(set->rules[i].regex);
+    name_index_free(&set->by_name);
+    arena_free(&set->memory);
+}
+
+static bool regex_matches(const rule *candidate, const char *name, bool *matches, qerror *err) {
+    pcre2_match_data *match = must(pcre2_match_data_create(1, NULL));
+    int result = pcre2_match(candidate->regex, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, match, NULL);
+    pcre2_match_data_free(match);
+    *matches = result >= 0;
+    return result >= PCRE2_ERROR_NOMATCH ||
+           fail(err, "the rule \"%s\" needs too much work to match against %s; simplify it", candidate->name, name);
+}
+
+bool rule_matches(const rule *candidate, const char *const *spellings, size_t count, bool *matches, qerror *err) {
+    *matches = false;
+    for (size_t i = 0; i < count && !*matches; i++) {
+        if (!candidate->regex)
+            *matches = strcmp(candidate->name, spellings[i]) == 0 ||
+                       (candidate->is_pattern && fnmatch(candidate->name, spellings[i], 0) == 0);
+        else if (!regex_matches(candidate, spellings[i], matches, err))
+            return false;
+    }
+    return true;
+}
+
+bool rules_find(const rule_set *set, const char *const *spellings, size_t count, const rule **found, qerror *err) {
+    *found = NULL;
+    for (size_t i = 0; i < count; i++) {
+        const rule *exact = name_index_find(&set->by_name, spellings[i]);
+        if (exact && *found && !scheme_equals(exact->scheme, (*found)->scheme))
+            return fail(err, "the rules \"%s\" and \"%s\" name one module and differ; keep one", (*found)->name,
+                        exact->name);
+        if (exact) *found = exact;
+    }
+    for (size_t i = 0; i < set->pattern_count && !*found; i++) {
+        bool matches;
+        if (!rule_matches(set->patterns[i], spellings, count, &matches, err)) return false;
+        if (matches) *found = set->patterns[i];
+    }
+    return true;
+}

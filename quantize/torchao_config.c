@@ -1,0 +1,99 @@
+#include "quantize/torchao_config.h"
+
+#include "common/memory.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const struct {
+    const char *class_name, *older_name, *scheme;
+} configs[] = {
+    {"Int4WeightOnlyConfig", "int4_weight_only", "int4wo"},
+    {"Int8WeightOnlyConfig", "int8_weight_only", "int8wo"},
+};
+
+bool is_torchao_config(const cJSON *value) {
+    return json_member(value, "quantization_config") || json_member(value, "quant_type") ||
+           json_member(value, "quant_method") || json_member(value, "_type");
+}
+
+static bool text_is(const char *text, const char *expected) {
+    return text && strcmp(text, expected) == 0;
+}
+
+/* Options that choose a kernel or a memory layout mean nothing here; those read below change the weights. */
+static bool add_options(cJSON *entry, const cJSON *options, qerror *err) {
+    const cJSON *granularity = json_member(options, "granularity");
+    const char *kind = json_text(granularity, "_type");
+    if (granularity && !text_is(kind, "PerRow") && !text_is(kind, "PerGroup"))
+        return fail(err, "the granularity %s is not implemented", kind ? kind : "given");
+    const char *layout = json_text(json_member(options, "layout"), "_type");
+    if (layout && strstr(layout, "Sparse")) return fail(err, "the layout %s is not implemented", layout);
+
+    uint32_t group = 0;
+    bool hqq = text_is(json_text(json_member(options, "int4_choose_qparams_algorithm"), "_data"), "HQQ") ||
+               text_is(json_text(options, "int4_choose_qparams_algorithm"), "hqq");
+    if (!json_get_u32(options, "group_size", 1, UINT32_MAX, &group, err) ||
+        !json_get_u32(json_member(granularity, "_data"), "group_size", 1, UINT32_MAX, &group, err) ||
+        (!hqq && !json_get_bool(options, "use_hqq", &hqq, err)))
+        return false;
+    if (group) cJSON_AddNumberToObject(entry, "group_size", group);
+    if (hqq) cJSON_AddTrueToObject(entry, "hqq");
+    return true;
+}
+
+static bool add_rule(cJSON *rules, const char *key, const char *type, const cJSON *options, qerror *err) {
+    for (size_t i = 0; i < COUNT_OF(configs); i++) {
+        if (!text_is(type, configs[i].class_name) && !text_is(type, configs[i].older_name)) continue;
+        cJSON *entry = must(cJSON_AddObjectToObject(rules, key));
+        cJSON_AddStringToObject(entry, "scheme", configs[i].scheme);
+        return add_options(entry, options, err);
+    }
+    return fail(err, "torchao's %s is not implemented; this release has Int4WeightOnlyConfig and Int8WeightOnlyConfig",
+                type ? type : "config without a \"_type\"");
+}
+
+static bool add_config(cJSON *rules, const cJSON *config, qerror *err) {
+    const cJSON *data = json_member(config, "_data"), *map = json_member(data, "fqn_to_config"), *entry;
+    if (!map || !map->child) map = json_member(data, "module_fqn_to_config");
+    if (!cJSON_IsObject(map)) return add_rule(rules, "_default", json_text(config, "_type"), data, err);
+    cJSON_ArrayForEach(entry, map) {
+        if (cJSON_IsNull(entry))
+            cJSON_AddNullToObject(rules, entry->string);
+        else if (!add_rule(rules, entry->string, json_text(entry, "_type"), json_member(entry, "_data"), err))
+            return fail_in(err, "rule \"%s\"", entry->string);
+    }
+    return true;
+}
+
+/* An entry names a module or one of its parents, by the whole name or by its end. */
+static bool add_exceptions(cJSON *rules, const cJSON *modules, qerror *err) {
+    const cJSON *name;
+    if (modules && !cJSON_IsArray(modules)) return fail(err, "\"modules_to_not_convert\" must be a list of names");
+    cJSON_ArrayForEach(name, modules) {
+        if (!cJSON_IsString(name)) return fail(err, "\"modules_to_not_convert\" must be a list of names");
+        char *key = must_format("re:(.*\\.)?(%s)(\\..*)?", name->valuestring);
+        cJSON_AddNullToObject(rules, key);
+        free(key);
+    }
+    return true;
+}
+
+static bool translate(cJSON *rules, const cJSON *value, qerror *err) {
+    const cJSON *inner = json_member(value, "quantization_config"), *config = inner ? inner : value;
+    const char *library = json_text(config, "quant_method");
+    if (library && !text_is(library, "torchao"))
+        return fail(err, "a quantization_config of %s cannot serve as rules; one of torchao can", library);
+    if (!add_exceptions(rules, json_member(config, "modules_to_not_convert"), err)) return false;
+    const cJSON *type = json_member(config, "quant_type");
+    if (cJSON_IsString(type))
+        return add_rule(rules, "_default", type->valuestring, json_member(config, "quant_type_kwargs"), err);
+    return add_config(rules, type ? json_member(type, "default") : config, err);
+}
+
+cJSON *torchao_config_to_rules(const cJSON *value, qerror *err) {
+    cJSON *rules = must(cJSON_CreateObject());
+    if (translate(rules, value, err)) return rules;
+    cJSON_Delete(rules);
+    return NULL;
+}

@@ -1,0 +1,137 @@
+#include "runtime/sampler.h"
+
+#include "common/memory.h"
+#include "common/vectorize.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* Tokens less likely than e^-30 of the best together hold less than a float can resolve. */
+#define NEGLIGIBLE_LOG_ODDS (-30.0)
+
+typedef struct candidate {
+    float score; /* first the logit, then the weight */
+    int32_t id;
+} candidate;
+
+bool sampling_from_json(const cJSON *object, sampling *settings, qerror *err) {
+    const cJSON *top_k = json_member(object, "top_k");
+    bool top_k_is_off = cJSON_IsNumber(top_k) && top_k->valuedouble == -1; /* as vLLM spells it */
+    if (top_k_is_off) settings->top_k = 0;
+    return json_get_number(object, "temperature", 0, MAX_TEMPERATURE, &settings->temperature, err) &&
+           (top_k_is_off || json_get_u32(object, "top_k", 0, INT32_MAX, &settings->top_k, err)) &&
+           json_get_number(object, "top_p", 0, 1, &settings->top_p, err) &&
+           json_get_number(object, "min_p", 0, 1, &settings->min_p, err) &&
+           json_get_number(object, "repetition_penalty", MIN_REPEAT_PENALTY, MAX_REPEAT_PENALTY,
+                           &settings->repeat_penalty, err);
+}
+
+void sampling_to_json(const sampling *settings, cJSON *object) {
+    cJSON_AddNumberToObject(object, "temperature", settings->temperature);
+    cJSON_AddNumberToObject(object, "top_k", settings->top_k);
+    cJSON_AddNumberToObject(object, "top_p", settings->top_p);
+    cJSON_AddNumberToObject(object, "min_p", settings->min_p);
+    cJSON_AddNumberToObject(object, "repetition_penalty", settings->repeat_penalty);
+}
+
+sampler sampler_make(const sampling *settings, uint32_t choices, uint64_t seed) {
+    return (sampler){
+        *settings, {seed}, choices, must_alloc(choices, sizeof(candidate)), must_alloc(choices, sizeof(bool))};
+}
+
+void sampler_free(sampler *self) {
+    free(self->candidates);
+    free(self->is_penalized);
+}
+
+static void penalize(sampler *self, float *logits, const int32_t *history, size_t count) {
+    float penalty = (float)self->settings.repeat_penalty;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t id = (uint32_t)history[i];
+        if (id >= self->choices || self->is_penalized[id]) continue;
+        self->is_penalized[id] = true;
+        logits[id] = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
+    }
+    for (size_t i = 0; i < count; i++)
+        if ((uint32_t)history[i] < self->choices) self->is_penalized[history[i]] = false;
+}
+
+VECTORIZED static int32_t best_id(const float *logits, size_t count) {
+    float best = logits[0];
+#pragma omp simd reduction(max : best)
+    for (size_t i = 0; i < count; i++)
+        best = MAX_OF(logits[i], best);
+    int32_t id = 0;
+    while (logits[id] < best)
+        id++;
+    return id;
+}
+
+static bool ranks_higher(candidate a, candidate b) {
+    return a.score > b.score || (a.score == b.score && a.id < b.id);
+}
+
+static void sift_down(candidate *heap, size_t count, size_t at) {
+    candidate sinking = heap[at];
+    for (size_t child; (child = 2 * at + 1) < count; at = child) {
+        if (child + 1 < count && ranks_higher(heap[child + 1], heap[child])) child++;
+        if (!ranks_higher(heap[child], sinking)) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = sinking;
+}
+
+/* A heap sort that stops after `most` candidates or once they weigh `enough`: they end up last, the best at the very
+ * end. Returns their number. A full sort would cost more than a token of a small model. */
+static size_t take_best(candidate *all, size_t count, size_t most, double enough) {
+    for (size_t i = count / 2; i-- > 0;)
+        sift_down(all, count, i);
+    size_t left = count;
+    double taken = 0;
+    do {
+        candidate best = all[0];
+        all[0] = all[--left];
+        sift_down(all, left, 0);
+        all[left] = best;
+        taken += best.score;
+    } while (left && count - left < most && taken < enough);
+    return count - left;
+}
+
+static double total_weight(const candidate *all, size_t count) {
+    double total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += all[i].score;
+    return total;
+}
+
+int32_t sampler_pick(sampler *self, float *logits, const int32_t *history, size_t history_count) {
+    const sampling *settings = &self->settings;
+    if (settings->repeat_penalty != 1) penalize(self, logits, history, history_count);
+    int32_t best = best_id(logits, self->choices);
+    if (settings->temperature == 0 || !isfinite(logits[best])) return best;
+
+    candidate *pool = self->candidates;
+    size_t count = 0;
+    double lowest = logits[best] + NEGLIGIBLE_LOG_ODDS * settings->temperature;
+    for (uint32_t id = 0; id < self->choices; id++)
+        if (logits[id] >= lowest) pool[count++] = (candidate){logits[id], (int32_t)id};
+    if (settings->top_k && settings->top_k < count) {
+        pool += count - take_best(pool, count, settings->top_k, INFINITY);
+        count = settings->top_k;
+    }
+    for (size_t i = 0; i < count; i++)
+        pool[i].score = expf((float)((pool[i].score - logits[best]) / settings->temperature));
+    if (settings->top_p < 1) {
+        size_t kept = take_best(pool, count, count, settings->top_p * total_weight(pool, count));
+        pool += count - kept;
+        count = kept;
+    }
+    for (size_t i = 0; i < count; i++)
+        if (pool[i].score < settings->min_p) pool[i].score = 0;
+
+    double remaining = random_unit(&self->random) * total_weight(pool, count);
+    for (size_t i = 0; i < count; i++)
+        if ((remaining -= pool[i].score) < 0) return pool[i].id;
+    return best;
+}

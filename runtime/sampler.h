@@ -1,0 +1,34 @@
+/* Chooses the next token from logits, with the filters of transformers in its order: repetition penalty, temperature,
+ * top-k, top-p, min-p. */
+#pragma once
+
+#include "common/json.h"
+#include "common/random.h"
+
+typedef struct {
+    double temperature; /* 0 is greedy */
+    uint32_t top_k;     /* 0 is off */
+    double top_p, min_p, repeat_penalty;
+} sampling;
+
+#define MAX_TEMPERATURE 1000.0
+#define MIN_REPEAT_PENALTY 0.001
+#define MAX_REPEAT_PENALTY 1000.0
+
+/* Under the names that generation_config.json uses. What `object` lacks is left alone. */
+bool sampling_from_json(const cJSON *object, sampling *settings, qerror *err);
+void sampling_to_json(const sampling *settings, cJSON *object);
+
+typedef struct {
+    sampling settings;
+    random_state random;
+    uint32_t choices; /* only ids below this are chosen */
+    struct candidate *candidates;
+    bool *is_penalized;
+} sampler;
+
+sampler sampler_make(const sampling *settings, uint32_t choices, uint64_t seed);
+void sampler_free(sampler *self);
+
+/* `history` is what the repetition penalty looks at. The logits are finite, and are overwritten. */
+int32_t sampler_pick(sampler *self, float *logits, const int32_t *history, size_t history_count);
