@@ -54,7 +54,7 @@ QUANTIZE := $(BUILD)/lib/quantize.a $(RUNTIME)
 $(BUILD)/lib/common.a: $(call objects,$(call sources,common))
 $(BUILD)/lib/format.a: $(call objects,$(call sources,format))
 $(BUILD)/lib/runtime.a: $(call objects,$(call sources,runtime runtime/cli runtime/cpu runtime/template runtime/tokenizer))
-$(BUILD)/lib/runtime.a: $(if $(wildcard runtime/cpu/kernels_tmpl.c),$(KERNEL_OBJECTS))
+$(BUILD)/lib/runtime.a: $(KERNEL_OBJECTS)
 $(BUILD)/lib/quantize.a: $(call objects,$(call sources,quantize))
 
 $(BUILD)/lib/%.a:

@@ -47,6 +47,7 @@ typedef struct backend backend;
 typedef struct {
     /* Memory for activations and small vectors, which lives as long as the back end. */
     float *(*alloc)(backend *self, size_t count, qerror *err);
+    /* `host` may be freed on return. */
     void (*upload)(backend *self, float *to, const float *host, size_t count);
     /* `host` is filled by the time finish() returns. */
     void (*download)(backend *self, float *host, const float *from, size_t count);
@@ -61,7 +62,7 @@ typedef struct {
      * to the layer's cache, and writes causal attention over the cache as rows of heads * head_size. */
     void (*attend)(backend *self, uint32_t layer, float *qkv, float *out);
 
-    /* Waits for everything asked so far. */
+    /* Waits for everything asked so far. Once it has failed, it keeps failing. */
     bool (*finish)(backend *self, qerror *err);
     void (*destroy)(backend *self);
 } backend_ops;

@@ -1,0 +1,95 @@
+/* The CPU's kernels: one source, compiled once for each instruction set. They neither allocate nor start threads.
+ *
+ * Quantized weights meet inputs that are rounded to 8 bits in blocks of 32. That alone is too coarse for real models,
+ * whose few huge activations would drown the rest of their blocks; so such a block is refined by a second 8-bit term.
+ */
+#pragma once
+
+#include "format/decoder.h"
+#include "runtime/backend.h"
+
+#include <stdalign.h>
+
+enum {
+    STRETCH_BLOCKS = 32, /* inputs and weights are walked a stretch at a time, which fits the first cache */
+    STRETCH_COLUMNS = STRETCH_BLOCKS * BLOCK_COLUMNS,
+    REMAINDER_STEPS = 254, /* in one step of a block's first term */
+    PAGE_POSITIONS = 64,
+    HEAD_ALIGNMENT = 32,
+    MAX_ATTENTION_ROWS = 16,
+};
+
+/* One token's input over one stretch. */
+typedef struct {
+    alignas(LINE_BYTES) int8_t codes[STRETCH_COLUMNS];
+    float scales[STRETCH_BLOCKS];
+    float sums[STRETCH_BLOCKS + 1]; /* of the rounded input before each block: what a group's offset multiplies */
+    uint32_t refined;               /* a bit for each block that has a second term */
+} input_stretch;
+
+typedef struct {
+    alignas(LINE_BYTES) int8_t codes[STRETCH_COLUMNS];
+} remainder_stretch;
+
+/* The input of a projection, in the forms that its matrices need. */
+typedef struct {
+    uint32_t tokens;
+    float *floats; /* [tokens, stride], zero past the last column */
+    size_t stride;
+    input_stretch *stretches;      /* [stretch, tokens] */
+    remainder_stretch *remainders; /* likewise */
+} matrix_input;
+
+/* The levels of a matrix as base + step * byte, which is how integer dot products see them. For uniform codes the byte
+ * is the code; a table's entries are rounded to bytes. */
+typedef struct {
+    float base, step;
+    uint8_t bytes[TABLE_ENTRIES];
+} byte_levels;
+
+typedef struct {
+    const matrix_layout *layout;
+    const uint8_t *data;
+    byte_levels levels;
+} cpu_matrix;
+
+/* One head of one layer in a cache made of pages. At `offset` in each page lie its keys, as [head_size,
+ * PAGE_POSITIONS], and then its values, as [PAGE_POSITIONS, value_stride()]. */
+typedef struct {
+    uint8_t *const *pages;
+    size_t offset;
+    uint32_t head_size;
+    cache_kind kind;
+} cached_head;
+
+static inline size_t value_stride(uint32_t head_size) {
+    return (head_size + HEAD_ALIGNMENT - 1) / HEAD_ALIGNMENT * HEAD_ALIGNMENT;
+}
+
+static inline size_t cache_element_bytes(cache_kind kind) {
+    return kind == CACHE_F32 ? sizeof(float) : sizeof(uint16_t);
+}
+
+typedef struct {
+    const float *query; /* already scaled */
+    float *out;
+    uint32_t visible; /* the positions that it attends to */
+} attention_row;
+
+typedef struct {
+    const char *name;
+
+    /* Copies a row of `columns`, normalized if there is a gain, to input->floats, and rounds it if `round` is set. */
+    void (*prepare)(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns, bool round,
+                    const matrix_input *input, uint32_t token);
+    /* out[token][16] = one panel's rows times each token's input. */
+    void (*multiply)(const cpu_matrix *matrix, uint32_t panel, const matrix_input *input, float *out);
+    /* values = activation(values), times `factors` unless that is NULL. `count` is a multiple of 16. */
+    void (*activate)(activation function, float *values, const float *factors, size_t count);
+
+    void (*remember)(const cached_head *head, uint32_t position, const float *key, const float *value);
+    /* At most MAX_ATTENTION_ROWS rows, in order of `visible`. */
+    void (*attend)(const cached_head *head, const attention_row *rows, uint32_t count);
+} cpu_kernels;
+
+extern const cpu_kernels portable_kernels, avx2_kernels, avx512_kernels;

@@ -1,0 +1,109 @@
+/* Vectors of VECTOR_BYTES, and what the compiler can do with them on any instruction set.
+ *
+ * A simd_<isa>.h defines VECTOR_BYTES, includes this, and adds the rest:
+ *   KERNELS, KERNELS_NAME              the table's symbol and its name
+ *   INTEGER_TILE, FLOAT_TILE           the tokens whose sums fit in the registers
+ *   vf_max, vf_from_f16, vf_to_f16     floats
+ *   vi_store_bytes                     lanes from -127 to 127, as one byte each
+ *   vu_look_up                         each byte, below 16, replaced by that entry of a table
+ *   dot_sum, dot_add, dot_total        in each lane, the sum over a block's quads of 4 weights times 4 inputs. Weights
+ *                                      are bytes below 2^bits, from which dot_bias(bits) is taken; inputs are signed
+ *                                      bytes other than -128. dot_add() is called for quads 0 to 7 in turn. */
+#pragma once
+
+#include "common/vectorize.h"
+
+#include <stdint.h>
+#include <string.h>
+
+enum { LANES = VECTOR_BYTES / 4 };
+
+typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t half_lanes __attribute__((vector_size(2 * LANES)));
+
+ALWAYS_INLINE vf vf_load(const void *from) {
+    vf value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+ALWAYS_INLINE vu vu_load(const void *from) {
+    return (vu)vf_load(from);
+}
+
+ALWAYS_INLINE half_lanes halves_load(const void *from) {
+    half_lanes value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+ALWAYS_INLINE void vf_store(void *to, vf value) {
+    memcpy(to, &value, sizeof value);
+}
+
+ALWAYS_INLINE vf vf_all(float value) {
+    return value - (vf){0};
+}
+
+/* Four bytes, in every lane. */
+ALWAYS_INLINE vi vi_all_quads(const int8_t *bytes) {
+    int32_t quad;
+    memcpy(&quad, bytes, sizeof quad);
+    return quad - (vi){0};
+}
+
+ALWAYS_INLINE vf vf_from_vi(vi value) {
+    return __builtin_convertvector(value, vf);
+}
+
+ALWAYS_INLINE vf vf_select(vi mask, vf where_set, vf elsewhere) {
+    return (vf)((mask & (vi)where_set) | (~mask & (vi)elsewhere));
+}
+
+ALWAYS_INLINE vf vf_abs(vf value) {
+    return (vf)((vu)value & 0x7fffffff);
+}
+
+/* Adding this to a float below 2^22 rounds it to a whole number, which then stands in the sum's low bits. */
+#define ROUNDING_SHIFTER 0x1.8p23F
+
+ALWAYS_INLINE vi vi_round(vf value) {
+    return (vi)((vu)(value + ROUNDING_SHIFTER) - (vu)vf_all(ROUNDING_SHIFTER));
+}
+
+ALWAYS_INLINE vi vi_lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vi)vu_load(numbers);
+}
+
+/* Lane i gets lane i ^ distance. */
+ALWAYS_INLINE vf vf_swap(vf value, int distance) {
+    vf swapped;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        swapped[lane] = value[lane ^ distance];
+    }
+    return swapped;
+}
+
+ALWAYS_INLINE float vf_sum(vf value) {
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) {
+        value += vf_swap(value, distance);
+    }
+    return value[0];
+}
+
+/* e^x to about 2e-7, exactly 0 below -80 and no more than e^80. NaN passes. */
+ALWAYS_INLINE vf vf_exp(vf x) {
+    vi vanishes = x < -80;
+    x = vf_select(x > 80, vf_all(80), x);
+    vi exponent = vi_round(x * 1.44269504F);
+    vf whole = vf_from_vi(exponent), rest = x - whole * 0.693359375F + whole * 2.12194440e-4F; /* ln 2, in two parts */
+    vf series = vf_all(1.0F / 720);
+    static const float taylor[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    UNROLLED for (size_t i = 0; i < sizeof taylor / sizeof *taylor; i++) {
+        series = series * rest + taylor[i];
+    }
+    return (vf)(~vanishes & (vi)(series * (vf)(((vu)exponent + 127) << 23)));
+}

@@ -1,0 +1,38 @@
+/* Stands in for <immintrin.h>, so that the AVX-512 kernels run on any CPU. SIMDe supplies the intrinsics. */
+#pragma once
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_NATIVE
+#include <simde/x86/avx512/broadcast.h>
+#include <simde/x86/avx512/cvts.h>
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/setzero.h>
+#include <simde/x86/avx512/shuffle.h>
+
+#include "common/half.h"
+
+/* The two conversions that SIMDe 0.7 lacks. */
+static inline simde__m512 emulated_cvtph_ps(simde__m256i halves) {
+    simde__m512 values;
+    for (int lane = 0; lane < LANES; lane++)
+        values[lane] = float_of_f16(((half_lanes)halves)[lane]);
+    return values;
+}
+
+static inline half_lanes emulated_cvtps_ph(simde__m512 values) {
+    half_lanes halves;
+    for (int lane = 0; lane < LANES; lane++)
+        halves[lane] = f16_of_float(values[lane]);
+    return halves;
+}
+
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#define _mm512_cvtph_ps(halves) emulated_cvtph_ps(halves)
+#define _mm512_cvtps_ph(values, rounding) emulated_cvtps_ph(values)
+
+#undef KERNELS
+#undef KERNELS_NAME
+#define KERNELS emulated_avx512_kernels
+#define KERNELS_NAME "avx512 (emulated)"

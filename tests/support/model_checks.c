@@ -1,0 +1,101 @@
+#include "tests/support/model_checks.h"
+
+#include "tests/support/check.h"
+#include "tests/support/reference_backend.h"
+#include "tests/support/scratch.h"
+
+#include <math.h>
+
+#define MAX_KL_QUANTIZED 2e-3
+#define MAX_KL_FLOAT 1e-4
+
+static bool run_prompt(const char *path, const session_options *options, uint32_t prefill, uint32_t count,
+                       float *logits, qerror *err) {
+    int32_t tokens[TINY_PROMPT_TOKENS];
+    tiny_prompt(tokens);
+    model packed;
+    session *run = model_open(&packed, path, err) ? session_open(&packed, options, err) : NULL;
+    bool ok = run && (!prefill || session_feed(run, tokens, prefill, prefill, logits, err));
+    for (size_t t = prefill; ok && t < count; t++)
+        ok = session_feed(run, tokens + t, 1, 1, logits + t * TINY_VOCABULARY, err);
+    session_close(run);
+    model_close(&packed);
+    return ok;
+}
+
+float *tiny_logits(backend_opener *open, const char *path, cache_kind cache, uint32_t prefill, uint32_t count) {
+    qerror err;
+    float *logits = must_alloc((size_t)count * TINY_VOCABULARY, sizeof *logits);
+    assert_ok(run_prompt(path, &(session_options){open, 0, cache}, prefill, count, logits, &err));
+    return logits;
+}
+
+static double log_sum_exp(const float *logits) {
+    double sum = 0;
+    for (size_t i = 0; i < TINY_VOCABULARY; i++)
+        sum += exp((double)logits[i]);
+    return log(sum);
+}
+
+static double mean_kl(const float *truth, const float *other, size_t rows) {
+    double total = 0;
+    for (size_t row = 0; row < rows; row++, truth += TINY_VOCABULARY, other += TINY_VOCABULARY) {
+        double truth_shift = log_sum_exp(truth), other_shift = log_sum_exp(other);
+        for (size_t i = 0; i < TINY_VOCABULARY; i++)
+            total += exp(truth[i] - truth_shift) * ((truth[i] - truth_shift) - (other[i] - other_shift));
+    }
+    return total / (double)MAX_OF(rows, 1);
+}
+
+static const char *pack_tiny(tiny_kind kind, const char *rules_json) {
+    qerror err;
+    const char *folder = tiny_model_save(tiny_model_make(kind), scratch_path("%s", tiny_names[kind]), 1);
+    const char *path = scratch_path("%s.qm", tiny_names[kind]);
+    assert_ok(pack_with_rules(folder, rules_json, path, &err));
+    return path;
+}
+
+void check_tiny_model(backend_opener *open, tiny_kind kind, const char *rules_json, uint32_t prefill, uint32_t count,
+                      double max_kl) {
+    const char *path = pack_tiny(kind, rules_json);
+    float *truth = tiny_logits(reference_backend_open, path, CACHE_F32, count, count);
+    float *got = tiny_logits(open, path, CACHE_F16, prefill, count);
+    size_t stepped = (size_t)prefill * TINY_VOCABULARY;
+    double in_prefill = mean_kl(truth, got, prefill),
+           in_steps = mean_kl(truth + stepped, got + stepped, count - prefill);
+    free(truth);
+    free(got);
+    assert_that(in_prefill < max_kl && in_steps < max_kl, "%s with %s: KL %g in prefill and %g step by step",
+                tiny_names[kind], rules_json, in_prefill, in_steps);
+}
+
+void check_every_tiny_model(backend_opener *open, uint32_t prefill, uint32_t count) {
+    static const char *const quantized[TINY_KINDS][2] = {
+        {"{\"_default\": \"int4wo-128\"}",
+         "{\"_default\": \"nf4\", \"*.k_proj\": \"int8wo\", \"*.up_proj\": \"f16\", \"lm_head\": \"uintx-6-128\"}"},
+        {"{\"_default\": \"int8wo\"}", "{\"_default\": \"int4wo-32-hqq\", \"lm_head\": \"nf4\"}"},
+        {"{\"_default\": \"int4wo-64-hqq\"}", "{\"_default\": \"nf4-single\", \"wpe\": \"int8wo-32\"}"},
+    };
+    for (tiny_kind kind = 0; kind < TINY_KINDS; kind++) {
+        check_tiny_model(open, kind, "{}", prefill, count, MAX_KL_FLOAT);
+        for (size_t i = 0; i < 2; i++)
+            check_tiny_model(open, kind, quantized[kind][i], prefill, count, MAX_KL_QUANTIZED);
+    }
+}
+
+void check_damage_is_an_error(backend_opener *open) {
+    static const char *const names[] = {"model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight",
+                                        "model.layers.0.input_layernorm.weight", "lm_head.weight"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        qerror err;
+        const char *path = pack_tiny(TINY_LLAMA, "{\"_default\": \"int4wo\"}");
+        qfile *file = qfile_open(path, &err);
+        assert_ok(file);
+        const qtensor *tensor = qfile_find_tensor(file, names[i]);
+        size_t last_byte = tensor->offset + tensor->bytes - 1;
+        qfile_close(file);
+        flip_bit(path, last_byte, 3);
+        float logits[2 * TINY_VOCABULARY];
+        assert_fails(run_prompt(path, &(session_options){open, 0, CACHE_F16}, 2, 2, logits, &err), names[i]);
+    }
+}

@@ -1,0 +1,18 @@
+/* Runs whole tiny models through the real packer and forward pass. Call these from a cmocka test. */
+#pragma once
+
+#include "runtime/session.h"
+#include "tests/support/tiny_model.h"
+
+/* The logits of the first `count` tokens of tiny_prompt(): `prefill` of them at once, then one at a time. Free them. */
+float *tiny_logits(backend_opener *open, const char *path, cache_kind cache, uint32_t prefill, uint32_t count);
+
+/* Packs with `rules_json`; the mean KL divergence from the scalar reference must stay under `max_kl`. */
+void check_tiny_model(backend_opener *open, tiny_kind kind, const char *rules_json, uint32_t prefill, uint32_t count,
+                      double max_kl);
+
+/* Each tiny model under a spread of schemes, at the bounds that the product promises. */
+void check_every_tiny_model(backend_opener *open, uint32_t prefill, uint32_t count);
+
+/* A flipped bit in a layer, in the head or in a used row of the embedding is an error that names the tensor. */
+void check_damage_is_an_error(backend_opener *open);

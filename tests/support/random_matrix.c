@@ -1,0 +1,103 @@
+#include "tests/support/random_matrix.h"
+
+#include "common/half.h"
+#include "format/writer.h"
+#include "tests/support/check.h"
+#include "tests/support/tiny_model.h"
+
+#include <math.h>
+
+const encoding sample_encodings[] = {
+    {CODES_UNIFORM, 4, SCALES_BF16_OFFSET, 128},
+    {CODES_UNIFORM, 8, SCALES_BF16, 0},
+    {CODES_TABLE, 4, SCALES_NESTED, 64},
+    {CODES_BF16, 16, SCALES_NONE, 0},
+    {CODES_UNIFORM, 6, SCALES_BF16_OFFSET, 256},
+    {CODES_F16, 16, SCALES_NONE, 0},
+    {CODES_F32, 32, SCALES_NONE, 0},
+    {CODES_UNIFORM, 8, SCALES_BF16_OFFSET, 64},
+    {CODES_UNIFORM, 4, SCALES_BF16_OFFSET, 32},
+    {CODES_TABLE, 4, SCALES_F32, 32},
+    {CODES_UNIFORM, 1, SCALES_BF16, 32},
+    {CODES_UNIFORM, 2, SCALES_BF16_OFFSET, 96},
+    {CODES_UNIFORM, 3, SCALES_F32, 128},
+    {CODES_UNIFORM, 5, SCALES_NESTED, 32},
+    {CODES_UNIFORM, 7, SCALES_BF16_OFFSET, 0},
+    {0},
+};
+
+static void append_float(buffer *out, code_kind type, float value) {
+    uint32_t bits = type == CODES_F32   ? bits_of_float(value)
+                    : type == CODES_F16 ? f16_of_float(value)
+                                        : bf16_of_float(value);
+    buffer_append(out, &bits, type == CODES_F32 ? 4 : 2);
+}
+
+static void pad_with_noise(buffer *out, size_t size, random_state *random) {
+    while (out->size < size)
+        *buffer_extend(out, 1) = (char)random_next(random);
+}
+
+static float around(float middle, random_state *random) {
+    return middle * (float)(0.5 + random_unit(random));
+}
+
+static void append_prefix(buffer *out, const matrix_layout *layout, float scale, random_state *random) {
+    for (int i = 0; layout->encoding.codes == CODES_TABLE && i < TABLE_ENTRIES; i++)
+        append_float(out, CODES_F32, (float)(2 * random_unit(random) - 1));
+    for (int i = 0; layout->encoding.scales == SCALES_NESTED && i < NESTED_MAP_ENTRIES; i++)
+        append_float(out, CODES_F32, (float)(random_unit(random) - 0.5) / 2);
+    while (out->size < layout->prefix_bytes)
+        append_float(out, CODES_F32, around(scale, random));
+}
+
+static void append_panel(buffer *out, const matrix_layout *layout, float scale, random_state *random) {
+    size_t start = out->size;
+    scale_kind scales = layout->encoding.scales;
+    for (size_t i = 0; scales != SCALES_NONE && scales != SCALES_NESTED && i < (size_t)layout->groups * PANEL_ROWS;
+         i++) {
+        append_float(out, scales == SCALES_F32 ? CODES_F32 : CODES_BF16, around(scale, random));
+        if (scales == SCALES_BF16_OFFSET) append_float(out, CODES_BF16, 0.03F * random_normal(random));
+    }
+    while (scales == SCALES_NONE && out->size < start + layout->panel_bytes)
+        append_float(out, layout->encoding.codes, 0.1F * random_normal(random));
+    pad_with_noise(out, start + layout->panel_bytes, random);
+}
+
+qfile *random_matrices(const char *path, const matrix_request *requests, size_t count) {
+    qerror err;
+    arena memory = {0};
+    qtensor *tensors = arena_alloc(&memory, count, sizeof *tensors);
+    for (size_t i = 0; i < count; i++) {
+        tensors[i] = (qtensor){arena_format(&memory, "%zu", i),
+                               shape_of(requests[i].rows, requests[i].columns, 0),
+                               dtype_named("F32"),
+                               "random",
+                               INFINITY,
+                               .is_matrix = true,
+                               .slices = 1};
+        assert_ok(
+            matrix_layout_init(&tensors[i].layout, requests[i].encoding, requests[i].rows, requests[i].columns, &err));
+        assert_ok(tensor_measure(&tensors[i], &err));
+    }
+    qwriter writer = {0};
+    assert_ok(qwriter_open(&writer, path, place_tensors(tensors, count), &err));
+    for (size_t i = 0; i < count; i++) {
+        const matrix_layout *layout = &tensors[i].layout;
+        random_state random = {i};
+        float scale = layout->encoding.codes == CODES_UNIFORM ? 0.4F / (float)(1 << layout->encoding.bits) : 0.2F;
+        buffer bytes = {0};
+        append_prefix(&bytes, layout, scale, &random);
+        for (uint32_t panel = 0; panel < layout->panels; panel++)
+            append_panel(&bytes, layout, scale, &random);
+        assert_ok(qwriter_put(&writer, tensors[i].offset, bytes.data, bytes.size, &err));
+        buffer_free(&bytes);
+    }
+    uint64_t file_bytes;
+    assert_ok(qwriter_commit(&writer, tensors, count, &file_bytes, &err));
+    qwriter_free(&writer);
+    arena_free(&memory);
+    qfile *file = qfile_open(path, &err);
+    assert_ok(file);
+    return file;
+}

@@ -1,0 +1,58 @@
+/* Small random checkpoints in awkward sizes, with norms and biases far from their defaults. They are the same on every
+ * machine, so that logits recorded from transformers can be kept without the weights. */
+#pragma once
+
+#include "common/json.h"
+#include "common/memory.h"
+#include "common/random.h"
+#include "format/tensor.h"
+
+typedef enum {
+    TINY_LLAMA,      /* GQA, llama3 RoPE scaling in the old spelling, biases, its own head; bf16 */
+    TINY_TIED_LLAMA, /* one KV head, a head size of its own, linear scaling in the new spelling; f16 */
+    TINY_GPT2,       /* f32, saved without the "transformer." prefix and with its masks */
+    TINY_KINDS
+} tiny_kind;
+
+enum { TINY_VOCABULARY = 301, TINY_CONTEXT = 160, TINY_PROMPT_TOKENS = 150, MAX_TINY_TENSORS = 64 };
+
+extern const char *const tiny_names[TINY_KINDS];
+
+typedef struct {
+    const char *name, *type;
+    tensor_shape shape;
+    float *values;
+} tiny_tensor;
+
+/* Tests change whatever they like before they save it. */
+typedef struct {
+    arena memory;
+    random_state random;
+    cJSON *config;
+    tiny_tensor tensors[MAX_TINY_TENSORS];
+    size_t count;
+} tiny_model;
+
+/* A roughly normal value with a deviation of 1. */
+float random_normal(random_state *random);
+
+tiny_model *tiny_model_make(tiny_kind kind);
+
+/* With no tensors yet. */
+tiny_model *tiny_model_from_config(const char *config);
+
+/* Values are mean + deviation * random_normal(). */
+tiny_tensor *tiny_model_add(tiny_model *tiny, const char *name, const char *type, tensor_shape shape, float mean,
+                            float deviation);
+tiny_tensor *tiny_model_find(tiny_model *tiny, const char *name);
+void tiny_model_remove(tiny_model *tiny, const char *name);
+void tiny_model_set(tiny_model *tiny, const char *key, const char *json);
+
+/* Writes config.json and the weights, with an index if there are several shards. Frees the model; returns `folder`. */
+const char *tiny_model_save(tiny_model *tiny, const char *folder, size_t shards);
+
+tensor_shape shape_of(uint64_t first, uint64_t second, uint64_t third); /* a 0 ends it */
+void tiny_prompt(int32_t tokens[TINY_PROMPT_TOKENS]);
+
+/* Packs a folder, as qpack would with these rules. */
+bool pack_with_rules(const char *folder, const char *rules_json, const char *path, qerror *err);
