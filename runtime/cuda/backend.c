@@ -1,0 +1,245 @@
+/* runtime/backend.h on one GPU: turns each operation into a job for the launchers, and keeps the first failure. */
+#include "runtime/cuda/blas.h"
+#include "runtime/cuda/weights.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    MIN_CACHE_POSITIONS = 256,
+    /* The fused kernel passes over the weights once for every eight tokens. Unpacking a 4-bit matrix and reading it
+     * back moves as many bytes as eight or nine passes do. */
+    BLAS_TOKENS = 64,
+};
+
+typedef struct {
+    backend base;
+    backend_config config;
+    gpu device;
+    gpu_weights weights;
+    gpu_buffer batch, rope_frequencies, partials;
+    gpu_buffer *caches; /* one a layer */
+    gpu_buffer *allocations;
+    size_t allocation_count, allocation_capacity;
+    blas_route *blas;
+    bool blas_tried;
+    uint32_t tokens, position; /* of the batch */
+    bool failed;               /* after which operations do nothing */
+    qerror error;
+} cuda_backend;
+
+static cuda_backend *cuda_of(backend *self) {
+    return (cuda_backend *)self;
+}
+
+/* Ends an operation, which has filled `error` unless it went well. */
+static void record(cuda_backend *cuda, bool ok) {
+    cuda->failed |= !ok;
+    cuda->base.device_bytes = cuda->device.peak_bytes;
+}
+
+static void copy(cuda_backend *cuda, void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
+    if (!cuda->failed) record(cuda, gpu_copy(&cuda->device, to, from, bytes, kind, &cuda->error));
+}
+
+static float *cuda_alloc(backend *self, size_t count, qerror *err) {
+    cuda_backend *cuda = cuda_of(self);
+    gpu_buffer memory = {0};
+    if (!gpu_reserve(&cuda->device, &memory, MAX_OF(count, 1) * sizeof(float), "activations", err)) return NULL;
+    cuda->allocations =
+        must_reserve(cuda->allocations, &cuda->allocation_capacity, cuda->allocation_count + 1, sizeof memory);
+    cuda->allocations[cuda->allocation_count++] = memory;
+    record(cuda, true);
+    return memory.data;
+}
+
+static void cuda_upload(backend *self, float *to, const float *host, size_t count) {
+    copy(cuda_of(self), to, host, count * sizeof *to, cudaMemcpyHostToDevice);
+}
+
+static void cuda_download(backend *self, float *host, const float *from, size_t count) {
+    copy(cuda_of(self), host, from, count * sizeof *from, cudaMemcpyDeviceToHost);
+}
+
+static void cuda_begin(backend *self, const token_batch *batch) {
+    cuda_backend *cuda = cuda_of(self);
+    assert(batch->count <= MAX_BATCH && batch->position + batch->count <= cuda->config.context);
+    cuda->tokens = batch->count;
+    cuda->position = batch->position;
+    device_batch staged;
+    staged.position = batch->position;
+    size_t token_bytes = batch->count * sizeof *batch->tokens;
+    memcpy(staged.tokens, batch->tokens, token_bytes);
+    copy(cuda, cuda->batch.data, &staged, offsetof(device_batch, tokens) + token_bytes, cudaMemcpyHostToDevice);
+}
+
+static void cuda_embed(backend *self, const qtensor *tokens, const qtensor *positions, float *out) {
+    cuda_backend *cuda = cuda_of(self);
+    if (cuda->failed) return;
+    embed_job job = {.batch = cuda->batch.data, .tokens = cuda->tokens};
+    job.token_table = weights_matrix(&cuda->weights, tokens);
+    if (positions) job.position_table = weights_matrix(&cuda->weights, positions);
+    job.out = out;
+    record(cuda, cuda_ok(launch_embed(&cuda->device.queue, &job), "embedding", &cuda->error));
+}
+
+static projection_input describe_input(const decoder_shape *shape, const projection *what, const float *rows,
+                                       uint32_t tokens) {
+    uint32_t columns = what->parts[0].weight->layout.columns;
+    uintptr_t addresses = (uintptr_t)rows | (uintptr_t)what->norm_gain | (uintptr_t)what->norm_bias;
+    return (projection_input){.rows = rows,
+                              .gain = what->norm_gain,
+                              .bias = what->norm_bias,
+                              .tokens = tokens,
+                              .columns = columns,
+                              .norm = shape->norm,
+                              .epsilon = shape->norm_epsilon,
+                              .aligned = (addresses | columns * sizeof(float)) % sizeof(float[QUAD_COLUMNS]) == 0};
+}
+
+/* Without cuBLAS the fused kernel serves every batch: as accurately, but more slowly, which the description says. */
+static bool takes_blas(cuda_backend *cuda, uint32_t tokens) {
+    if (tokens < tuned_or(cuda->device.queue.tuning.blas_tokens, BLAS_TOKENS)) return false;
+    if (cuda->blas_tried) return cuda->blas;
+    cuda->blas_tried = true;
+    qerror why;
+    cuda->blas = blas_open(&cuda->device, &why);
+    if (!cuda->blas)
+        snprintf(cuda->base.description, sizeof cuda->base.description, "%.64s, slow on long prompts: %.64s",
+                 cuda->device.name, why.message);
+    return cuda->blas;
+}
+
+static void cuda_project(backend *self, const projection *what, const float *in, float *out, uint32_t count) {
+    cuda_backend *cuda = cuda_of(self);
+    if (cuda->failed) return;
+    projection_job job = {.in = describe_input(cuda->config.shape, what, in, count),
+                          .out = {.mode = what->output, .function = cuda->config.shape->activation},
+                          .count = what->count};
+    job.out.rows = out;
+    for (uint32_t i = 0; i < what->count; i++) {
+        const qtensor *weight = what->parts[i].weight;
+        uint32_t first_output = what->output == OUTPUT_GATE ? 0 : job.out.width;
+        job.parts[i] = (projection_part){weights_matrix(&cuda->weights, weight), what->parts[i].bias, first_output};
+        job.out.width = first_output + weight->layout.rows;
+    }
+    if (takes_blas(cuda, count))
+        record(cuda, blas_project(cuda->blas, &job, &cuda->error));
+    else
+        record(cuda, cuda_ok(launch_fused_projection(&cuda->device.queue, &job), "projecting", &cuda->error));
+}
+
+/* Doubles a layer's cache until the batch fits, and enters it in the job. */
+static bool place_cache(cuda_backend *cuda, gpu_buffer *cache, attention_job *job, qerror *err) {
+    size_t element_bytes = job->kind == CACHE_F16 ? sizeof(uint16_t) : sizeof(float);
+    size_t position_bytes = element_bytes * 2 * job->kv_heads * job->padded_head_size;
+    uint32_t needed = cuda->position + cuda->tokens;
+    if (cache->bytes < needed * position_bytes) {
+        uint32_t capacity = MIN_CACHE_POSITIONS;
+        while (capacity < needed)
+            capacity *= 2;
+        gpu_buffer old = *cache;
+        *cache = (gpu_buffer){0};
+        size_t kept_bytes = MIN_OF(old.bytes, cuda->position * position_bytes);
+        bool ok = gpu_reserve(&cuda->device, cache, MIN_OF(capacity, cuda->config.context) * position_bytes,
+                              "the cache of keys and values", err) &&
+                  gpu_copy(&cuda->device, cache->data, old.data, kept_bytes, cudaMemcpyDeviceToDevice, err);
+        gpu_release(&cuda->device, &old);
+        if (!ok) return false;
+    }
+    job->cache = cache->data;
+    job->capacity = (uint32_t)(cache->bytes / position_bytes);
+    return true;
+}
+
+static bool run_attention(cuda_backend *cuda, uint32_t layer, attention_job *job, qerror *err) {
+    const cuda_queue *queue = &cuda->device.queue;
+    if (!place_cache(cuda, &cuda->caches[layer], job, err) ||
+        !gpu_reserve(&cuda->device, &cuda->partials, attention_partial_bytes(queue, job), "attention", err))
+        return false;
+    job->partials = cuda->partials.data;
+    return cuda_ok(launch_cache_append(queue, job), "filling the cache", err) &&
+           cuda_ok(launch_attention(queue, job), "attending", err);
+}
+
+static void cuda_attend(backend *self, uint32_t layer, float *qkv, float *out) {
+    cuda_backend *cuda = cuda_of(self);
+    if (cuda->failed) return;
+    const decoder_shape *shape = cuda->config.shape;
+    attention_job job = {.batch = cuda->batch.data,
+                         .tokens = cuda->tokens,
+                         .heads = shape->heads,
+                         .kv_heads = shape->kv_heads,
+                         .head_size = shape->head_size,
+                         .padded_head_size = ROUND_UP(shape->head_size, HEAD_ALIGNMENT),
+                         .rope_pairs = shape->rope_pairs,
+                         .rope_frequencies = cuda->rope_frequencies.data,
+                         .scale = shape->attention_scale,
+                         .kind = cuda->config.cache};
+    job.qkv = qkv;
+    job.out = out;
+    record(cuda, run_attention(cuda, layer, &job, &cuda->error));
+}
+
+static bool cuda_finish(backend *self, qerror *err) {
+    cuda_backend *cuda = cuda_of(self);
+    cudaError_t status = cudaStreamSynchronize(cuda->device.queue.stream);
+    if (!cuda->failed) record(cuda, cuda_ok(status, "running the model", &cuda->error));
+    if (cuda->failed) *err = cuda->error;
+    return !cuda->failed;
+}
+
+static void cuda_destroy(backend *self) {
+    cuda_backend *cuda = cuda_of(self);
+    gpu *device = &cuda->device;
+    blas_close(cuda->blas);
+    for (size_t i = 0; i < cuda->allocation_count; i++)
+        gpu_release(device, &cuda->allocations[i]);
+    for (uint32_t layer = 0; layer < cuda->config.shape->layers; layer++)
+        gpu_release(device, &cuda->caches[layer]);
+    gpu_release(device, &cuda->partials);
+    gpu_release(device, &cuda->rope_frequencies);
+    gpu_release(device, &cuda->batch);
+    gpu_release(device, &cuda->weights.memory);
+    gpu_close(device);
+    free(cuda->allocations);
+    free(cuda->caches);
+    free(cuda);
+}
+
+static const backend_ops cuda_ops = {
+    .alloc = cuda_alloc,
+    .upload = cuda_upload,
+    .download = cuda_download,
+    .begin = cuda_begin,
+    .embed = cuda_embed,
+    .project = cuda_project,
+    .attend = cuda_attend,
+    .finish = cuda_finish,
+    .destroy = cuda_destroy,
+};
+
+static bool start(cuda_backend *cuda, qerror *err) {
+    gpu *device = &cuda->device;
+    const float *frequencies = cuda->config.shape->rope_frequencies;
+    size_t frequency_bytes = cuda->config.shape->rope_pairs * sizeof *frequencies;
+    return gpu_open(device, err) && weights_upload(&cuda->weights, device, cuda->config.file, err) &&
+           gpu_reserve(device, &cuda->batch, sizeof(device_batch), "a batch", err) &&
+           gpu_reserve(device, &cuda->rope_frequencies, frequency_bytes, "RoPE", err) &&
+           gpu_copy(device, cuda->rope_frequencies.data, frequencies, frequency_bytes, cudaMemcpyHostToDevice, err);
+}
+
+backend *cuda_backend_open(const backend_config *config, qerror *err) {
+    cuda_backend *cuda = must_alloc(1, sizeof *cuda);
+    cuda->base = (backend){.ops = &cuda_ops, .device = "cuda", .max_batch = MAX_BATCH};
+    cuda->config = *config;
+    cuda->caches = must_alloc(config->shape->layers, sizeof *cuda->caches);
+    if (!start(cuda, err)) {
+        cuda_destroy(&cuda->base);
+        return NULL;
+    }
+    snprintf(cuda->base.description, sizeof cuda->base.description, "%s", cuda->device.name);
+    record(cuda, true);
+    return &cuda->base;
+}

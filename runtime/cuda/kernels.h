@@ -1,0 +1,144 @@
+/* The launchers, as C sees them. Each takes one job, whose pointers are all into device memory, puts its kernels on
+ * the queue and returns at once. None allocates or waits, so a run of them can be captured as a graph. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "common/memory.h"
+#include "runtime/backend.h"
+#include "runtime/cuda/tuning.h"
+
+/* A stream, and what launchers need to know of the device behind it. */
+typedef struct {
+    cudaStream_t stream;
+    uint32_t multiprocessors;
+    uint32_t shared_bytes; /* the most that a block may ask for */
+    cuda_tuning tuning;
+} cuda_queue;
+
+/* (block * group_reciprocal) >> GROUP_RECIPROCAL_BITS is block / group_blocks, for both up to 2^19. */
+enum { GROUP_RECIPROCAL_BITS = 40 };
+
+typedef struct {
+    const uint8_t *data; /* the file's bytes, unchanged */
+    matrix_layout layout;
+    uint64_t group_reciprocal;
+} device_matrix;
+
+/* Kernels read the position and the ids from here and not from their arguments, so that a replay sees new ones. */
+enum { MAX_BATCH = 2048 };
+
+typedef struct {
+    uint32_t position;
+    int32_t tokens[MAX_BATCH];
+} device_batch;
+
+/* embed.cu */
+
+typedef struct {
+    const device_batch *batch;
+    uint32_t tokens;
+    device_matrix token_table, position_table; /* the second has no data if the model has none */
+    float *out;
+} embed_job;
+
+cudaError_t launch_embed(const cuda_queue *queue, const embed_job *job);
+
+/* fused.cu: a whole projection in one kernel, from the packed weights. */
+
+typedef struct {
+    const float *rows;
+    const float *gain, *bias; /* of the norm, as in `projection` */
+    uint32_t tokens, columns;
+    norm_kind norm;
+    float epsilon;
+    bool aligned; /* every row, the gain and the bias can be read 16 bytes at a time */
+} projection_input;
+
+typedef struct {
+    float *rows;
+    uint32_t width;
+    output_mode mode;
+    activation function;
+} projection_output;
+
+typedef struct {
+    device_matrix weight;
+    const float *bias;
+    uint32_t first_output; /* where the part's results start in an output row */
+} projection_part;
+
+typedef struct {
+    projection_input in;
+    projection_output out;
+    uint32_t count;
+    projection_part parts[MAX_LINEAR_PARTS];
+} projection_job;
+
+cudaError_t launch_fused_projection(const cuda_queue *queue, const projection_job *job);
+
+/* dense.cu: what comes before and after a product by cuBLAS. */
+
+/* Rows of f16 that each have a power of two of their own, so that none overflows: a value is
+ * factors[row] * (terms[0] + terms[1]), where the second term holds what the first one's rounding left. */
+typedef struct {
+    uint16_t *terms[2]; /* the second may be NULL */
+    float *factors;
+    uint32_t rows;
+    uint32_t stride; /* a multiple of 32; zeros follow the last column */
+} dense_operand;
+
+typedef struct {
+    projection_input in;
+    dense_operand to;
+} narrow_job;
+
+typedef struct {
+    device_matrix weight;
+    uint32_t first_row; /* of a panel */
+    dense_operand to;
+} unpack_job;
+
+typedef struct {
+    const float *products; /* [tokens][stride], without the operands' factors */
+    uint32_t stride;
+    dense_operand weights, inputs;
+    const float *bias;
+    projection_output out; /* under OUTPUT_GATE it already holds the gate's results, not yet activated */
+} deliver_job;
+
+cudaError_t launch_narrow(const cuda_queue *queue, const narrow_job *job);
+cudaError_t launch_unpack(const cuda_queue *queue, const unpack_job *job);
+cudaError_t launch_deliver(const cuda_queue *queue, const deliver_job *job);
+
+/* cache.cu and attention.cu */
+
+enum { HEAD_ALIGNMENT = 8 };
+
+typedef struct {
+    const device_batch *batch;
+    uint32_t tokens, heads, kv_heads, head_size;
+    uint32_t padded_head_size; /* a multiple of HEAD_ALIGNMENT, so that a head is copied 16 bytes at a time */
+    uint32_t rope_pairs;
+    const float *rope_frequencies;
+    float scale;
+    float *qkv, *out;
+    void *cache; /* [capacity][keys, values][kv_heads][padded_head_size] */
+    cache_kind kind;
+    uint32_t capacity;
+    float *partials; /* attention_partial_bytes() of scratch */
+} attention_job;
+
+/* Turns the queries in place, and adds the turned keys and the values to the cache. */
+cudaError_t launch_cache_append(const cuda_queue *queue, const attention_job *job);
+
+size_t attention_partial_bytes(const cuda_queue *queue, const attention_job *job);
+cudaError_t launch_attention(const cuda_queue *queue, const attention_job *job);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,83 @@
+/* Finding a matrix's panels, groups and scales on the device, and decoding whole values from them. */
+#pragma once
+
+#include "runtime/cuda/codecs.cuh"
+
+DEVICE const uint8_t *panel_of(const device_matrix &matrix, uint32_t row) {
+    return matrix.data + matrix.layout.prefix_bytes + row / PANEL_ROWS * matrix.layout.panel_bytes;
+}
+
+DEVICE uint32_t group_of(const device_matrix &matrix, uint32_t block) {
+    return (uint32_t)(block * matrix.group_reciprocal >> GROUP_RECIPROCAL_BITS);
+}
+
+DEVICE const float *table_of(const device_matrix &matrix) {
+    return reinterpret_cast<const float *>(matrix.data);
+}
+
+/* Rounds twice, as format/decode.c does. */
+DEVICE float unfused_multiply_add(float a, float b, float c) {
+    return __fadd_rn(__fmul_rn(a, b), c);
+}
+
+DEVICE float nested_scale(const device_matrix &matrix, uint8_t code, uint32_t row, uint32_t group) {
+    auto nested = reinterpret_cast<const nested_scales *>(matrix.data + matrix.layout.nested_offset);
+    auto second_levels = reinterpret_cast<const float *>(nested + 1);
+    uint32_t real_row = min(row, matrix.layout.rows - 1); /* the rows that pad a panel have no second level */
+    float second_level = second_levels[((size_t)real_row * matrix.layout.groups + group) / NESTED_RUN];
+    return unfused_multiply_add(nested->map[code], second_level, nested->mean);
+}
+
+struct scale_pair {
+    float scales[2], offsets[2];
+};
+
+/* Of an even row of the matrix and the next. `stored` is the group's part of their panel, or a copy of it. */
+DEVICE scale_pair scales_of(const device_matrix &matrix, scale_kind kind, const uint8_t *stored, uint32_t row,
+                            uint32_t group) {
+    uint32_t at = row % PANEL_ROWS;
+    if (kind == SCALES_BF16_OFFSET) {
+        uint2 words = load<uint2>(stored + at * sizeof(uint32_t));
+        float2 first = floats_of_bf16_pair(words.x), second = floats_of_bf16_pair(words.y);
+        return {{first.x, second.x}, {first.y, second.y}};
+    }
+    float2 scales = {1, 1};
+    if (kind == SCALES_BF16)
+        scales = floats_of_bf16_pair(load<uint32_t>(stored + at * sizeof(uint16_t)));
+    else if (kind == SCALES_F32)
+        scales = load<float2>(stored + at * sizeof(float));
+    else if (kind == SCALES_NESTED)
+        scales = {nested_scale(matrix, stored[at], row, group), nested_scale(matrix, stored[at + 1], row + 1, group)};
+    return {{scales.x, scales.y}, {0, 0}};
+}
+
+struct octet_values {
+    float rows[2][OCTET_COLUMNS];
+};
+
+/* The weights of an even row and the next, in the octet that starts at `column`; zeros past the last column. */
+DEVICE octet_values decode_octets(const device_matrix &matrix, uint32_t row, uint32_t column) {
+    const matrix_layout &layout = matrix.layout;
+    const uint8_t *panel = panel_of(matrix, row);
+    uint32_t block = column / BLOCK_COLUMNS, group = group_of(matrix, block);
+    const uint8_t *codes = panel + layout.scale_bytes + (size_t)block * layout.block_bytes;
+    scale_pair scaling = scales_of(matrix, layout.encoding.scales, panel + group * layout.group_bytes, row, group);
+
+    octet_values values;
+    with_codec(layout.encoding, [&](auto codec) {
+        auto octets = codec.fetch(codes, {row % PANEL_ROWS, column / OCTET_COLUMNS % BLOCK_OCTETS});
+#pragma unroll
+        for (uint32_t i = 0; i < OCTET_COLUMNS; i++) {
+            values.rows[0][i] = codec.level(octets.rows[0], i, table_of(matrix));
+            values.rows[1][i] = codec.level(octets.rows[1], i, table_of(matrix));
+        }
+    });
+#pragma unroll
+    for (uint32_t i = 0; i < OCTET_COLUMNS; i++) {
+        for (uint32_t r = 0; r < 2; r++) {
+            float value = unfused_multiply_add(values.rows[r][i], scaling.scales[r], scaling.offsets[r]);
+            values.rows[r][i] = column + i < layout.columns ? value : 0;
+        }
+    }
+    return values;
+}

@@ -1,0 +1,41 @@
+#include "runtime/cuda/tuning.h"
+
+#include "common/memory.h"
+#include "format/encoding.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* `item` is "name=value", and ends after `length` characters. */
+static bool parse_item(cuda_tuning *tuning, const char *item, size_t length, qerror *err) {
+    const struct {
+        const char *name;
+        uint32_t *value, max;
+    } settings[] = {
+        {"warps", &tuning->warps, MAX_FUSED_WARPS},        {"stages", &tuning->stages, MAX_FUSED_STAGES},
+        {"panels", &tuning->panels, MAX_FUSED_PANELS},     {"slices", &tuning->slices, MAX_ATTENTION_SLICES},
+        {"blas_tokens", &tuning->blas_tokens, UINT32_MAX}, {"blas_rows", &tuning->blas_rows, MAX_MATRIX_SIDE},
+    };
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        size_t name_length = strlen(settings[i].name);
+        if (strncmp(item, settings[i].name, name_length) != 0 || item[name_length] != '=') continue;
+        char *end;
+        long long value = strtoll(item + name_length + 1, &end, 10);
+        if (end != item + length || value < 1 || value > settings[i].max)
+            return fail(err, "%s must be a number from 1 to %" PRIu32, settings[i].name, settings[i].max);
+        *settings[i].value = (uint32_t)value;
+        return true;
+    }
+    return fail(err, "\"%.*s\" is not NAME=NUMBER with a name that docs/cuda.md lists", (int)length, item);
+}
+
+bool tuning_from_environment(cuda_tuning *tuning, qerror *err) {
+    *tuning = (cuda_tuning){0};
+    for (const char *item = getenv(TUNING_VARIABLE); item && *item;) {
+        size_t length = strcspn(item, ",");
+        if (!parse_item(tuning, item, length, err)) return fail_in(err, TUNING_VARIABLE);
+        item += length + (item[length] == ',');
+    }
+    return true;
+}

@@ -1,0 +1,73 @@
+#include "runtime/cuda/weights.h"
+
+#include <omp.h>
+#include <stdatomic.h>
+#include <string.h>
+
+/* One thread copies out of the page cache several times more slowly than the bus can carry. */
+enum { PIECE_BYTES = 4 << 20, MAX_READERS = 8 };
+
+static const char COPYING[] = "copying the weights";
+
+typedef struct {
+    const qfile *file;
+    const gpu_weights *weights;
+    atomic_size_t next; /* the first byte that no reader has taken */
+    atomic_bool failed;
+} upload;
+
+/* A piece is checked while the one before it travels, which leaves it in the CPU's cache for the copy. */
+static bool copy_pieces(upload *work, cudaStream_t stream, void *pinned, qerror *err) {
+    const gpu_buffer *memory = &work->weights->memory;
+    for (size_t at; !work->failed && (at = atomic_fetch_add(&work->next, PIECE_BYTES)) < memory->bytes;) {
+        size_t bytes = MIN_OF(PIECE_BYTES, memory->bytes - at);
+        uint64_t offset = work->weights->file_offset + at;
+        if (!qfile_check(work->file, offset, bytes, err) || !cuda_ok(cudaStreamSynchronize(stream), COPYING, err))
+            return false;
+        memcpy(pinned, qfile_data(work->file, offset), bytes);
+        uint8_t *to = (uint8_t *)memory->data + at;
+        if (!cuda_ok(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, stream), COPYING, err)) return false;
+    }
+    return true;
+}
+
+static bool run_reader(upload *work, qerror *err) {
+    cudaStream_t stream;
+    if (!cuda_ok(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), COPYING, err)) return false;
+    void *pinned = NULL;
+    bool ok = cuda_ok(cudaMallocHost(&pinned, MIN_OF(PIECE_BYTES, work->weights->memory.bytes)), COPYING, err) &&
+              copy_pieces(work, stream, pinned, err);
+    cudaError_t arrival = cudaStreamSynchronize(stream);
+    if (pinned) cudaFreeHost(pinned);
+    cudaStreamDestroy(stream);
+    return ok && cuda_ok(arrival, COPYING, err);
+}
+
+static int reader_count(size_t bytes) {
+    return (int)MIN_OF(DIV_UP(bytes, PIECE_BYTES), (size_t)MIN_OF(omp_get_max_threads(), MAX_READERS));
+}
+
+bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, qerror *err) {
+    size_t count;
+    const qtensor *tensors = qfile_tensors(file, &count);
+    size_t bytes = count ? tensors[count - 1].offset + tensors[count - 1].bytes - tensors[0].offset : 0;
+    if (!bytes) return true;
+    weights->file_offset = tensors[0].offset;
+    if (!gpu_reserve(device, &weights->memory, bytes, "the weights", err)) return false;
+
+    upload work = {.file = file, .weights = weights};
+#pragma omp parallel num_threads(reader_count(bytes))
+    {
+        qerror mine;
+        if (!run_reader(&work, &mine) && !atomic_exchange(&work.failed, true)) *err = mine;
+    }
+    return !work.failed;
+}
+
+device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor) {
+    return (device_matrix){
+        .data = (const uint8_t *)weights->memory.data + (tensor->offset - weights->file_offset),
+        .layout = tensor->layout,
+        .group_reciprocal = DIV_UP((uint64_t)1 << GROUP_RECIPROCAL_BITS, tensor->layout.group_blocks),
+    };
+}

@@ -1,0 +1,14 @@
+/* A file's tensors in device memory: one allocation, laid out as the file is. */
+#pragma once
+
+#include "runtime/cuda/gpu.h"
+
+typedef struct {
+    gpu_buffer memory;
+    uint64_t file_offset; /* of its first byte */
+} gpu_weights;
+
+/* Checks and copies every tensor, and returns when they have arrived. The caller releases `memory`, on failure too. */
+bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, qerror *err);
+
+device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor);
