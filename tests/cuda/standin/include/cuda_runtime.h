@@ -1,0 +1,107 @@
+/* CUDA C++ for a host compiler: the keywords, types and intrinsics that the kernels use, and the launch. */
+#pragma once
+
+#include "common/half.h"
+
+#include <cuda_runtime_api.h>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+/* Aligned as on the device, so that the sanitizer reports what would be a misaligned address there. */
+struct alignas(8) float2 {
+    float x, y;
+};
+
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+
+struct alignas(8) uint2 {
+    uint32_t x, y;
+};
+
+struct alignas(16) uint4 {
+    uint32_t x, y, z, w;
+};
+
+struct dim3 {
+    uint32_t x, y, z;
+    constexpr dim3(uint32_t width = 1, uint32_t height = 1, uint32_t depth = 1) : x(width), y(height), z(depth) {
+    }
+};
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+/* Threads that meet must come from the same line. */
+void __syncthreads(int line = __builtin_LINE());
+void __syncwarp(int line = __builtin_LINE());
+float __shfl_xor_sync(uint32_t lanes, float value, int distance, int line = __builtin_LINE());
+
+inline uint32_t min(uint32_t a, uint32_t b) {
+    return a < b ? a : b;
+}
+
+inline float __uint_as_float(uint32_t bits) {
+    return float_of_bits(bits);
+}
+
+inline uint32_t __float_as_uint(float value) {
+    return bits_of_float(value);
+}
+
+/* The stand-in is compiled without contraction. */
+inline float __fadd_rn(float a, float b) {
+    return a + b;
+}
+
+inline float __fmul_rn(float a, float b) {
+    return a * b;
+}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+    uint64_t bytes = (uint64_t)high << 32 | low;
+    auto pick = [=](int i) { return (uint32_t)(bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i; };
+    return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
+struct cudaLaunchConfig_t {
+    dim3 gridDim, blockDim;
+    size_t dynamicSmemBytes;
+    cudaStream_t stream;
+};
+
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+
+namespace standin {
+
+struct kernel_call {
+    void (*kernel)();
+    void (*invoke)(const kernel_call &call); /* runs one thread */
+    const void *argument;
+    size_t argument_bytes;
+};
+
+cudaError_t allow_shared_bytes(void (*kernel)(), int bytes);
+cudaError_t launch(const cudaLaunchConfig_t &config, const kernel_call &call);
+
+} // namespace standin
+
+template <typename Job> cudaError_t cudaFuncSetAttribute(void (*kernel)(Job), cudaFuncAttribute, int bytes) {
+    return standin::allow_shared_bytes(reinterpret_cast<void (*)()>(kernel), bytes);
+}
+
+template <typename Job>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Job), const Job &job) {
+    auto invoke = [](const standin::kernel_call &call) {
+        reinterpret_cast<void (*)(Job)>(call.kernel)(*static_cast<const Job *>(call.argument));
+    };
+    Job copy = job;
+#if __has_builtin(__builtin_clear_padding)
+    __builtin_clear_padding(&copy); /* the copy is searched for pointers, and padding may hold half of an old one */
+#endif
+    return standin::launch(*config, {reinterpret_cast<void (*)()>(kernel), invoke, &copy, sizeof copy});
+}

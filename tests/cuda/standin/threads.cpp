@@ -1,0 +1,211 @@
+/* A block's threads as fibers. A lane runs until it must meet its warp, and a warp until it must meet the block, so
+ * each gets as far ahead of the others as the kernel's barriers allow. With both orders tried, a missing barrier shows
+ * as a wrong result: shared memory starts as NaNs, and so does the target of a copy until it is awaited. */
+#include "tests/cuda/standin/fiber.h"
+#include "tests/cuda/standin/internal.h"
+
+#include "runtime/cuda/ptx.cuh"
+
+#include <stdlib.h>
+#include <vector>
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace standin {
+namespace {
+
+constexpr uint32_t LANES = 32, MAX_THREADS = 1024;
+constexpr size_t COPY_BYTES = 16;
+constexpr int NAN_BYTE = 0xff;
+
+enum class stop { FINISHED, BLOCK_BARRIER, WARP_BARRIER, SHUFFLE, MMA };
+
+struct pending_copy {
+    void *to;
+    const void *from;
+    size_t group;
+};
+
+struct thread {
+    fiber body;
+    stop reason;
+    int line;
+    float sums[4]; /* a shuffle uses the first two, for what it gives and what it gets */
+    uint32_t a[4], b[2];
+    uint32_t distance;
+    std::vector<pending_copy> copies;
+    size_t committed_groups;
+};
+
+thread threads[MAX_THREADS];
+thread *current;
+const kernel_call *current_call;
+uint8_t *shared;
+size_t shared_bytes;
+
+void stop_at(stop reason, int line) {
+    current->reason = reason;
+    current->line = line;
+    fiber::yield();
+}
+
+void thread_body() {
+    for (;;) {
+        current->committed_groups = 0;
+        current_call->invoke(*current_call);
+        if (!current->copies.empty()) fault("a thread ended with copies in flight");
+        stop_at(stop::FINISHED, 0);
+    }
+}
+
+uint32_t in_order(uint32_t i, uint32_t count) {
+    return standin_settings.reversed ? count - 1 - i : i;
+}
+
+bool stopped_together(const thread &one, const thread &other) {
+    return one.reason == other.reason && one.line == other.line;
+}
+
+void shuffle(thread *warp) {
+    for (uint32_t lane = 0; lane < LANES; lane++)
+        warp[lane].sums[1] = warp[(lane ^ warp[lane].distance) % LANES].sums[0];
+}
+
+/* Tensor cores cut their sums off where an adder would round them. */
+float truncated(double value) {
+    constexpr uint64_t BITS_BEYOND_FLOAT = (1 << 29) - 1;
+    uint64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    bits &= ~BITS_BEYOND_FLOAT;
+    memcpy(&value, &bits, sizeof bits);
+    return (float)value;
+}
+
+/* The layouts are those of the PTX manual's "Matrix Fragments for mma.m16n8k16 with floating point type". */
+void mma(thread *warp) {
+    double a[16][16], b[16][8], products[16][8] = {};
+    auto element = [](const uint32_t *words, uint32_t i) {
+        return float_of_bf16((uint16_t)(words[i / 2] >> i % 2 * 16));
+    };
+    for (uint32_t lane = 0; lane < LANES; lane++) {
+        uint32_t group = lane >> 2, member = lane % 4;
+        for (uint32_t i = 0; i < 8; i++)
+            a[i % 4 < 2 ? group : group + 8][member * 2 + (i & 1) + (i < 4 ? 0 : 8)] = element(warp[lane].a, i);
+        for (uint32_t i = 0; i < 4; i++)
+            b[member * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = element(warp[lane].b, i);
+    }
+    for (int m = 0; m < 16; m++)
+        for (int k = 0; k < 16; k++)
+#pragma omp simd
+            for (int n = 0; n < 8; n++)
+                products[m][n] += a[m][k] * b[k][n];
+    for (uint32_t lane = 0; lane < LANES; lane++) {
+        uint32_t group = lane >> 2, member = lane % 4;
+        for (uint32_t i = 0; i < 4; i++)
+            warp[lane].sums[i] =
+                truncated(warp[lane].sums[i] + products[i < 2 ? group : group + 8][member * 2 + (i & 1)]);
+    }
+}
+
+/* Until the warp has finished or waits for the block. */
+void run_warp(uint32_t first_thread) {
+    thread *warp = threads + first_thread;
+    do {
+        for (uint32_t i = 0; i < LANES; i++) {
+            threadIdx.x = first_thread + in_order(i, LANES);
+            current = &threads[threadIdx.x];
+            if (!current->body.started()) current->body.start(thread_body);
+            current->body.resume();
+        }
+        for (uint32_t lane = 1; lane < LANES; lane++)
+            if (!stopped_together(warp[lane], warp[0])) fault("the lanes of a warp do not all reach the same exchange");
+        if (warp->reason == stop::SHUFFLE) shuffle(warp);
+        if (warp->reason == stop::MMA) mma(warp);
+    } while (warp->reason != stop::FINISHED && warp->reason != stop::BLOCK_BARRIER);
+}
+
+void run_block() {
+    uint32_t warps = blockDim.x / LANES;
+    if (shared) memset(shared, NAN_BYTE, shared_bytes);
+    do {
+        for (uint32_t i = 0; i < warps; i++)
+            run_warp(in_order(i, warps) * LANES);
+        for (uint32_t warp = 1; warp < warps; warp++)
+            if (!stopped_together(threads[warp * LANES], threads[0]))
+                fault("the warps of a block do not all reach the same barrier");
+    } while (threads[0].reason != stop::FINISHED);
+}
+
+} // namespace
+
+void run_grid(const cudaLaunchConfig_t &config, const kernel_call &call) {
+    gridDim = config.gridDim;
+    blockDim = config.blockDim;
+    if (blockDim.x % LANES || blockDim.y != 1 || blockDim.z != 1) fault("only rows of whole warps are implemented");
+    current_call = &call;
+    shared_bytes = config.dynamicSmemBytes;
+    shared = shared_bytes ? static_cast<uint8_t *>(malloc(shared_bytes)) : nullptr;
+    for (uint32_t z = 0; z < gridDim.z; z++) {
+        for (uint32_t y = 0; y < gridDim.y; y++) {
+            for (uint32_t x = 0; x < gridDim.x; x++) {
+                blockIdx = dim3(in_order(x, gridDim.x), in_order(y, gridDim.y), in_order(z, gridDim.z));
+                run_block();
+            }
+        }
+    }
+    free(shared);
+}
+
+} // namespace standin
+
+using namespace standin;
+
+uint8_t *shared_memory() {
+    return shared;
+}
+
+void __syncthreads(int line) {
+    stop_at(stop::BLOCK_BARRIER, line);
+}
+
+void __syncwarp(int line) {
+    stop_at(stop::WARP_BARRIER, line);
+}
+
+float __shfl_xor_sync(uint32_t lanes, float value, int distance, int line) {
+    if (lanes != UINT32_MAX) fault("only shuffles of whole warps are implemented");
+    current->sums[0] = value;
+    current->distance = (uint32_t)distance;
+    stop_at(stop::SHUFFLE, line);
+    return current->sums[1];
+}
+
+void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line) {
+    memcpy(current->sums, sums, sizeof sums);
+    memcpy(current->a, a, sizeof a);
+    current->b[0] = b0;
+    current->b[1] = b1;
+    stop_at(stop::MMA, line);
+    memcpy(sums, current->sums, sizeof sums);
+}
+
+void copy_async(void *to, const void *from) {
+    if (((uintptr_t)to | (uintptr_t)from) % COPY_BYTES) fault("an asynchronous copy is misaligned");
+    if (to < shared || (uintptr_t)to + COPY_BYTES > (uintptr_t)shared + shared_bytes)
+        fault("an asynchronous copy writes outside shared memory");
+    if (!is_device_range(from, COPY_BYTES)) fault("an asynchronous copy reads outside device memory");
+    memset(to, NAN_BYTE, COPY_BYTES);
+    current->copies.push_back({to, from, current->committed_groups});
+}
+
+void commit_copies() {
+    current->committed_groups++;
+}
+
+void await_copy_groups(size_t pending) {
+    std::vector<pending_copy> &copies = current->copies;
+    auto copy = copies.begin();
+    for (; copy != copies.end() && copy->group + pending < current->committed_groups; ++copy)
+        memcpy(copy->to, copy->from, COPY_BYTES);
+    copies.erase(copies.begin(), copy);
+}

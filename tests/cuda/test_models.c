@@ -1,0 +1,27 @@
+/* Whole tiny models against the scalar reference, on the stand-in and, from the bundle, on a GPU. */
+#include "tests/cuda/variant.h"
+#include "tests/support/model_checks.h"
+
+TEST(long_prompts_and_then_steps) {
+    use_variant(FORWARD, "blas_tokens=16");
+    check_every_tiny_model(cuda_backend_open, 33, 35);
+}
+
+TEST(short_prompts_and_then_steps) {
+    use_variant(REVERSED, "");
+    check_every_tiny_model(cuda_backend_open, 5, 7);
+}
+
+TEST(damage_is_an_error) {
+    use_variant(FORWARD, "");
+    check_damage_is_an_error(cuda_backend_open);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(long_prompts_and_then_steps),
+        cmocka_unit_test(short_prompts_and_then_steps),
+        cmocka_unit_test(damage_is_an_error),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

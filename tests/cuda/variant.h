@@ -1,0 +1,19 @@
+/* Chooses how the next back end that a test opens will run. */
+#pragma once
+
+#include "runtime/cuda/kernels.h"
+#include "tests/cuda/standin/machine.h"
+#include "tests/support/check.h"
+
+/* Of the stand-in's threads. A GPU has no such choice. */
+typedef enum { FORWARD, REVERSED } thread_order;
+
+static inline void use_variant(thread_order order, const char *tuning) {
+#ifdef CUDA_STANDIN
+    standin_reset();
+    standin_settings.reversed = order == REVERSED;
+#else
+    (void)order;
+#endif
+    assert_int_equal(setenv(TUNING_VARIABLE, tuning, 1), 0);
+}
