@@ -215,17 +215,27 @@ static bool chunk_is_whole(const qfile *file, size_t chunk) {
     return whole;
 }
 
-bool qfile_check(const qfile *file, uint64_t offset, uint64_t bytes, qerror *err) {
-    if (!bytes) return true;
+chunk_range qfile_unchecked_chunks(const qfile *file, uint64_t offset, uint64_t bytes) {
+    if (!bytes) return (chunk_range){0};
     assert(offset >= sizeof(qm_header) && offset + bytes <= data_end(file));
-    size_t first = chunk_holding(file, offset), end = chunk_holding(file, offset + bytes - 1) + 1, damaged = end;
-    while (first < end && atomic_load_explicit(&file->chunk_is_checked[first], memory_order_relaxed))
-        first++;
-    if (first == end) return true;
-#pragma omp parallel for schedule(dynamic) reduction(min : damaged) if (end - first > 1)
-    for (size_t chunk = first; chunk < end; chunk++)
+    chunk_range chunks = {chunk_holding(file, offset), chunk_holding(file, offset + bytes - 1) + 1};
+    while (chunks.first < chunks.end &&
+           atomic_load_explicit(&file->chunk_is_checked[chunks.first], memory_order_relaxed))
+        chunks.first++;
+    return chunks;
+}
+
+bool qfile_check(const qfile *file, uint64_t offset, uint64_t bytes, qerror *err) {
+    return qfile_check_chunks(file, qfile_unchecked_chunks(file, offset, bytes), err);
+}
+
+bool qfile_check_chunks(const qfile *file, chunk_range chunks, qerror *err) {
+    if (chunks.first == chunks.end) return true;
+    size_t damaged = chunks.end;
+#pragma omp parallel for schedule(dynamic) reduction(min : damaged) if (chunks.end - chunks.first > 1)
+    for (size_t chunk = chunks.first; chunk < chunks.end; chunk++)
         if (!chunk_is_whole(file, chunk)) damaged = MIN_OF(damaged, chunk);
-    if (damaged == end) return true;
+    if (damaged == chunks.end) return true;
 
     const qtensor *tensor = file->tensors;
     while (tensor->offset + tensor->bytes <= chunk_start(file, damaged))
@@ -257,4 +267,13 @@ cJSON *qfile_read_json(const qfile *file, const char *name, qerror *err) {
     cJSON *value = read_json(file, name, err);
     if (!value) error_add_context(err, "%s", qfile_path(file));
     return value;
+}
+
+bool qfile_read_architecture(const qfile *file, buffer *out, qerror *err) {
+    cJSON *provenance = qfile_read_json(file, SECTION_PROVENANCE, err);
+    if (!provenance) return false;
+    const char *architecture = json_text(provenance, "architecture");
+    buffer_append_text(out, architecture ? architecture : "unknown");
+    cJSON_Delete(provenance);
+    return true;
 }

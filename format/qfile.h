@@ -25,6 +25,14 @@ const uint8_t *qfile_data(const qfile *file, uint64_t offset);
  * names the damaged tensor. A long range is shared among OpenMP's threads when called outside a parallel region. */
 bool qfile_check(const qfile *file, uint64_t offset, uint64_t bytes, qerror *err);
 
+/* The two halves of qfile_check(), for a caller that shares out the chunks itself. */
+typedef struct {
+    size_t first, end;
+} chunk_range;
+
+chunk_range qfile_unchecked_chunks(const qfile *file, uint64_t offset, uint64_t bytes);
+bool qfile_check_chunks(const qfile *file, chunk_range chunks, qerror *err);
+
 /* Checks a plain tensor of a float type and writes its elements as floats. */
 bool qfile_read_floats(const qfile *file, const qtensor *tensor, float *values, qerror *err);
 
@@ -35,3 +43,6 @@ bool qfile_has_section(const qfile *file, const char *name);
 /* Checks a section and appends it, decompressed, to `out`. A missing one is an error. */
 bool qfile_read_section(const qfile *file, const char *name, buffer *out, qerror *err);
 cJSON *qfile_read_json(const qfile *file, const char *name, qerror *err);
+
+/* Appends the source's model_type. */
+bool qfile_read_architecture(const qfile *file, buffer *out, qerror *err);

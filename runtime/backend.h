@@ -38,7 +38,7 @@ typedef struct {
 
 /* Consecutive tokens of the sequence. Whatever the cache holds from `position` on is overwritten. */
 typedef struct {
-    const int32_t *tokens; /* in host memory, each below the vocabulary's size */
+    const int32_t *tokens; /* in host memory until finish(); each is below the vocabulary's size */
     uint32_t count, position;
 } token_batch;
 

@@ -21,6 +21,7 @@ static void grow_cache(cpu_backend *self, size_t positions) {
 void cpu_begin(backend *base, const token_batch *batch) {
     cpu_backend *self = (cpu_backend *)base;
     const decoder_shape *shape = self->config.shape;
+    queue_run(&self->queue, self->threads);
     self->batch = *batch;
     grow_cache(self, (size_t)batch->position + batch->count);
     for (uint32_t t = 0; t < batch->count; t++) {
@@ -47,49 +48,68 @@ static cached_head head_in_cache(const cpu_backend *self, uint32_t layer, size_t
     return (cached_head){self->pages, offset, shape->head_size, self->config.cache};
 }
 
-static void remember_token(const cpu_backend *self, uint32_t layer, size_t kv_head, uint32_t token, float *qkv) {
+typedef struct {
+    const cpu_backend *self;
+    uint32_t layer;
+    float *qkv, *out;
+} attention_job;
+
+/* A task is one head over the batch's part of one page, so that no two threads write to one line of keys. */
+static void remember_tokens(const void *context, size_t task, uint32_t thread) {
+    const attention_job *job = context;
+    const cpu_backend *self = job->self;
     const decoder_shape *shape = self->config.shape;
-    float *key = qkv + (size_t)token * decoder_qkv_width(shape) + (shape->heads + kv_head) * shape->head_size;
-    cached_head head = head_in_cache(self, layer, kv_head);
-    rotate(self, token, key);
-    self->kernels->remember(&head, self->batch.position + token, key, key + shape->kv_heads * shape->head_size);
+    size_t kv_head = task % shape->kv_heads, start = self->batch.position;
+    size_t page_start = (start / PAGE_POSITIONS + task / shape->kv_heads) * PAGE_POSITIONS;
+    size_t end = MIN_OF(page_start + PAGE_POSITIONS, start + self->batch.count);
+    cached_head head = head_in_cache(self, job->layer, kv_head);
+    (void)thread;
+    for (size_t position = MAX_OF(page_start, start); position < end; position++) {
+        float *key =
+            job->qkv + (position - start) * decoder_qkv_width(shape) + (shape->heads + kv_head) * shape->head_size;
+        rotate(self, position - start, key);
+        self->kernels->remember(&head, (uint32_t)position, key, key + shape->kv_heads * shape->head_size);
+    }
 }
 
-/* The queries that share a cached head are numbered by token, then by head. Neighbours share one read of it. */
-static void attend_rows(const cpu_backend *self, uint32_t layer, size_t kv_head, size_t first, size_t end, float *qkv,
-                        float *out) {
+static size_t rows_of_kv_head(const cpu_backend *self) {
+    return (size_t)self->batch.count * (self->config.shape->heads / self->config.shape->kv_heads);
+}
+
+/* The queries that share a cached head are numbered by token, then by head. A task is a run of them, which share one
+ * read of it. The last run sees the most positions, so it goes first. */
+static void attend_rows(const void *context, size_t task, uint32_t thread) {
+    const attention_job *job = context;
+    const cpu_backend *self = job->self;
     const decoder_shape *shape = self->config.shape;
-    size_t group = shape->heads / shape->kv_heads;
+    size_t group = shape->heads / shape->kv_heads, runs = DIV_UP(rows_of_kv_head(self), MAX_ATTENTION_ROWS);
+    size_t kv_head = task / runs, first = (runs - 1 - task % runs) * MAX_ATTENTION_ROWS;
+    size_t end = MIN_OF(first + MAX_ATTENTION_ROWS, rows_of_kv_head(self));
     attention_row rows[MAX_ATTENTION_ROWS];
+    (void)thread;
     for (size_t row = first; row < end; row++) {
         size_t token = row / group, start = (kv_head * group + row % group) * shape->head_size;
-        float *query = qkv + token * decoder_qkv_width(shape) + start;
+        float *query = job->qkv + token * decoder_qkv_width(shape) + start;
         rotate(self, token, query);
 #pragma omp simd
         for (size_t i = 0; i < shape->head_size; i++)
             query[i] *= shape->attention_scale;
-        float *result = out + token * shape->heads * shape->head_size + start;
+        float *result = job->out + token * shape->heads * shape->head_size + start;
         rows[row - first] = (attention_row){query, result, self->batch.position + (uint32_t)token + 1};
     }
-    cached_head head = head_in_cache(self, layer, kv_head);
+    cached_head head = head_in_cache(self, job->layer, kv_head);
     self->kernels->attend(&head, rows, (uint32_t)(end - first));
 }
 
 void cpu_attend(backend *base, uint32_t layer, float *qkv, float *out) {
-    const cpu_backend *self = (cpu_backend *)base;
-    const decoder_shape *shape = self->config.shape;
-    if (self->failed) return;
-    size_t tokens = self->batch.count, rows = tokens * (shape->heads / shape->kv_heads);
-    size_t runs = DIV_UP(rows, MAX_ATTENTION_ROWS);
-#pragma omp parallel num_threads(self->threads)
-    {
-#pragma omp for schedule(static)
-        for (size_t task = 0; task < shape->kv_heads * tokens; task++)
-            remember_token(self, layer, task / tokens, (uint32_t)(task % tokens), qkv);
-#pragma omp for schedule(static, 1) nowait
-        for (size_t task = 0; task < shape->kv_heads * runs; task++) {
-            size_t first = task % runs * MAX_ATTENTION_ROWS;
-            attend_rows(self, layer, task / runs, first, MIN_OF(first + MAX_ATTENTION_ROWS, rows), qkv, out);
-        }
-    }
+    cpu_backend *self = (cpu_backend *)base;
+    if (self->failed) return; /* the cache may lack a page */
+    attention_job job = {.self = self, .layer = layer};
+    job.qkv = qkv;
+    job.out = out;
+    size_t kv_heads = self->config.shape->kv_heads;
+    size_t pages = DIV_UP(self->batch.position % PAGE_POSITIONS + self->batch.count, PAGE_POSITIONS);
+    queue_add(&self->queue, remember_tokens, kv_heads * pages, &job, sizeof job);
+    queue_add(&self->queue, attend_rows, kv_heads * DIV_UP(rows_of_kv_head(self), MAX_ATTENTION_ROWS), &job,
+              sizeof job);
 }

@@ -23,45 +23,82 @@ static float *cpu_alloc(backend *base, size_t count, qerror *err) {
     return alloc_bytes((cpu_backend *)base, count * sizeof(float), err);
 }
 
+static void run_queue(backend *base) {
+    cpu_backend *self = (cpu_backend *)base;
+    queue_run(&self->queue, self->threads);
+}
+
 static void cpu_copy(backend *base, float *to, const float *from, size_t count) {
-    (void)base;
+    run_queue(base);
     memcpy(to, from, count * sizeof *to);
 }
 
-bool cpu_check(cpu_backend *self, uint64_t offset, uint64_t bytes) {
-    if (!self->failed) self->failed = !qfile_check(self->config.file, offset, bytes, &self->failure);
-    return !self->failed;
+/* Kernels may go on to read damaged bytes: any bytes are safe for them, and finish() then fails. */
+static void check_now(cpu_backend *self, chunk_range chunks) {
+    qerror damage;
+    if (qfile_check_chunks(self->config.file, chunks, &damage)) return;
+#pragma omp critical(cpu_failure)
+    if (!self->failed) {
+        self->failed = true;
+        self->failure = damage;
+    }
 }
 
-static bool check_row(cpu_backend *self, const qtensor *table, uint32_t row) {
+typedef struct {
+    cpu_backend *self;
+    size_t first_chunk;
+} check_job;
+
+static void check_chunk(const void *context, size_t task, uint32_t thread) {
+    const check_job *job = context;
+    (void)thread;
+    check_now(job->self, (chunk_range){job->first_chunk + task, job->first_chunk + task + 1});
+}
+
+void cpu_check(cpu_backend *self, uint64_t offset, uint64_t bytes) {
+    chunk_range chunks = qfile_unchecked_chunks(self->config.file, offset, bytes);
+    check_job job = {self, chunks.first};
+    if (chunks.first < chunks.end) queue_add(&self->queue, check_chunk, chunks.end - chunks.first, &job, sizeof job);
+}
+
+typedef struct {
+    cpu_backend *self;
+    const qtensor *tokens, *positions;
+    float *out;
+} embed_job;
+
+static void look_up(cpu_backend *self, const qtensor *table, uint32_t row, float *values) {
+    const qfile *file = self->config.file;
     const matrix_layout *layout = &table->layout;
-    return cpu_check(self, table->offset, layout->prefix_bytes) &&
-           cpu_check(self, table->offset + panel_offset(layout, row / PANEL_ROWS), layout->panel_bytes);
+    uint64_t panel = table->offset + panel_offset(layout, row / PANEL_ROWS);
+    check_now(self, qfile_unchecked_chunks(file, table->offset, layout->prefix_bytes));
+    check_now(self, qfile_unchecked_chunks(file, panel, layout->panel_bytes));
+    matrix_decode_row(layout, qfile_data(file, table->offset), row, values);
+}
+
+static void embed_token(const void *context, size_t token, uint32_t thread) {
+    const embed_job *job = context;
+    const token_batch *batch = &job->self->batch;
+    size_t width = job->tokens->layout.columns;
+    float *row = job->out + token * width, *added = job->self->input.floats + token * width;
+    (void)thread;
+    look_up(job->self, job->tokens, (uint32_t)batch->tokens[token], row);
+    if (!job->positions) return;
+    look_up(job->self, job->positions, batch->position + (uint32_t)token, added);
+    for (size_t i = 0; i < width; i++)
+        row[i] += added[i];
 }
 
 static void cpu_embed(backend *base, const qtensor *tokens, const qtensor *positions, float *out) {
     cpu_backend *self = (cpu_backend *)base;
-    const token_batch *batch = &self->batch;
-    size_t width = tokens->layout.columns;
-    for (uint32_t t = 0; t < batch->count; t++)
-        if (!check_row(self, tokens, (uint32_t)batch->tokens[t]) ||
-            (positions && !check_row(self, positions, batch->position + t)))
-            return;
-#pragma omp parallel for num_threads(self->threads) if (batch->count > 1)
-    for (uint32_t t = 0; t < batch->count; t++) {
-        float *row = out + t * width, *added = self->input.floats + t * width;
-        matrix_decode_row(&tokens->layout, qfile_data(self->config.file, tokens->offset), (uint32_t)batch->tokens[t],
-                          row);
-        if (!positions) continue;
-        matrix_decode_row(&positions->layout, qfile_data(self->config.file, positions->offset), batch->position + t,
-                          added);
-        for (size_t i = 0; i < width; i++)
-            row[i] += added[i];
-    }
+    embed_job job = {.self = self, .tokens = tokens, .positions = positions};
+    job.out = out;
+    queue_add(&self->queue, embed_token, self->batch.count, &job, sizeof job);
 }
 
 static bool cpu_finish(backend *base, qerror *err) {
     const cpu_backend *self = (cpu_backend *)base;
+    run_queue(base);
     if (self->failed) *err = self->failure;
     return !self->failed;
 }
@@ -74,6 +111,7 @@ static void cpu_destroy(backend *base) {
         pages_free(self->pages[i]);
     free(self->allocations.items);
     free(self->pages);
+    queue_free(&self->queue);
     free(self);
 }
 

@@ -3,6 +3,7 @@
 
 #include "common/memory.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/queue.h"
 
 typedef struct {
     void **items;
@@ -14,6 +15,7 @@ typedef struct {
     backend_config config;
     const cpu_kernels *kernels;
     uint32_t threads;
+    work_queue queue; /* operations only add to it; it runs when a result is needed */
     bool failed;
     qerror failure;
     allocation_list allocations;
@@ -23,7 +25,7 @@ typedef struct {
     uint8_t **pages;  /* each holds PAGE_POSITIONS positions of every layer and head */
     size_t page_count, page_capacity;
 
-    matrix_input input;
+    matrix_input input;         /* the memory alone; each projection lays it out its own way */
     float *panel_outputs;       /* for each thread, two of [max_batch, 16] */
     float table[TABLE_ENTRIES]; /* the last one that was rounded, */
     byte_levels table_levels;   /* and the result; its step is 0 before the first */
@@ -34,8 +36,8 @@ static inline size_t input_stride(size_t columns) {
     return ROUND_UP(columns, BLOCK_COLUMNS) + LINE_BYTES / sizeof(float);
 }
 
-/* Checks a range of the file, unless the back end has failed already. False means: skip the operation. */
-bool cpu_check(cpu_backend *self, uint64_t offset, uint64_t bytes);
+/* Queues a check of a range of the file, unless it has passed before. */
+void cpu_check(cpu_backend *self, uint64_t offset, uint64_t bytes);
 
 void cpu_project(backend *base, const projection *what, const float *in, float *out, uint32_t count);
 void cpu_begin(backend *base, const token_batch *batch);
