@@ -48,8 +48,7 @@ static bool prepare_for_cjson(const char *text, size_t size, buffer *out, qerror
 }
 
 static bool check_encoding(const char *text, size_t size, qerror *err) {
-    if (size >= 2 && (memcmp(text, "\xff\xfe", 2) == 0 || memcmp(text, "\xfe\xff", 2) == 0))
-        return fail(err, "the text is UTF-16; save it as UTF-8");
+    if (text_is_utf16(text, size)) return fail(err, "the text is UTF-16; save it as UTF-8");
     size_t valid = text_valid_utf8(text, size);
     return valid == size || fail_at(text, valid, "not valid UTF-8", err);
 }

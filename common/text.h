@@ -12,6 +12,9 @@ size_t text_valid_utf8(const char *text, size_t size);
 /* 3 if the text starts with a UTF-8 byte order mark, else 0. */
 size_t text_bom_bytes(const char *text, size_t size);
 
+/* Whether it starts with one of UTF-16's byte order marks. */
+bool text_is_utf16(const char *text, size_t size);
+
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);
 

@@ -141,7 +141,7 @@ static bool fill_stops(const importer *in, cJSON *section, qerror *err) {
 
 static bool fill_sampling(const cJSON *config, cJSON *section, qerror *err) {
     bool sample = false;
-    sampling settings = {.temperature = 1, .top_p = 1, .repeat_penalty = 1};
+    sampling settings = PLAIN_SAMPLING;
     if (!json_get_bool(config, "do_sample", &sample, err)) return false;
     if (sample) settings.top_k = TRANSFORMERS_TOP_K;
     if (!sampling_from_json(config, &settings, err)) return false;

@@ -87,7 +87,7 @@ bool scheme_parse(const char *name, scheme *out, qerror *err) {
             if (strcmp(spellings[i][short_form].text, nearest.wanted) == 0) return true;
             nearest_name_offer(&nearest, spellings[i][short_form].text);
         }
-    return fail(err, "unknown scheme \"%s\"; did you mean \"%s\"? qpack --help lists them all", name, nearest.best);
+    return fail(err, "unknown scheme \"%s\"; did you mean \"%s\"?", name, nearest.best);
 }
 
 bool scheme_equals(scheme a, scheme b) {

@@ -5,12 +5,12 @@ static const qtensor *find_in_file(const void *file, const char *name) {
 }
 
 static bool refuse_family(const qfile *file, qerror *err) {
-    cJSON *provenance = qfile_read_json(file, SECTION_PROVENANCE, err);
-    if (!provenance) return false;
-    const char *architecture = json_text(provenance, "architecture");
-    error_set(err, "%s: qrun cannot run the architecture \"%s\"; qinfo --export writes the weights for transformers",
-              qfile_path(file), architecture ? architecture : "unknown");
-    cJSON_Delete(provenance);
+    buffer architecture = {0};
+    if (qfile_read_architecture(file, &architecture, err))
+        error_set(err,
+                  "%s: qrun cannot run the architecture \"%s\"; qinfo --export writes the weights for transformers",
+                  qfile_path(file), architecture.data);
+    buffer_free(&architecture);
     return false;
 }
 

@@ -11,6 +11,7 @@ typedef struct {
     double top_p, min_p, repeat_penalty;
 } sampling;
 
+#define PLAIN_SAMPLING ((sampling){.temperature = 1, .top_p = 1, .repeat_penalty = 1})
 #define MAX_TEMPERATURE 1000.0
 #define MIN_REPEAT_PENALTY 0.001
 #define MAX_REPEAT_PENALTY 1000.0

@@ -122,6 +122,10 @@ uint32_t session_context(const session *self) {
     return self->context;
 }
 
+uint32_t session_vocabulary(const session *self) {
+    return self->model->network.shape.vocabulary;
+}
+
 const int32_t *session_tokens(const session *self, uint32_t *count) {
     *count = self->token_count;
     return self->tokens;

@@ -25,6 +25,7 @@ void session_close(session *self);
 
 const backend *session_backend(const session *self);
 uint32_t session_context(const session *self);
+uint32_t session_vocabulary(const session *self);
 
 /* The tokens fed so far. */
 const int32_t *session_tokens(const session *self, uint32_t *count);

@@ -1,0 +1,116 @@
+/* qinfo: describes, verifies and exports a .qm file. */
+#include "common/options.h"
+#include "format/export.h"
+#include "format/report.h"
+
+enum { DESCRIBE = 1, MAP = 2, VERIFY = 4, EXPORT = 8 };
+
+static bool describe(const qfile *file, bool list_tensors, bool as_json, qerror *err) {
+    buffer architecture = {0};
+    if (!qfile_read_architecture(file, &architecture, err)) return false;
+    file_report report = {architecture.data, .file_bytes = qfile_bytes(file), .has_errors = true};
+    report.tensors = qfile_tensors(file, &report.count);
+    if (as_json)
+        json_print_and_delete(report_to_json(&report));
+    else {
+        if (list_tensors) report_print_tensors(&report);
+        report_print_summary(&report);
+        printf("\nformat %d, %s%s%s\n", QM_FORMAT_VERSION,
+               qfile_has_section(file, SECTION_DECODER) ? "runs in qrun" : "does not run in qrun",
+               qfile_has_section(file, SECTION_TOKENIZER) ? ", with a tokenizer" : "",
+               qfile_has_section(file, SECTION_CHAT) ? " and a chat template" : "");
+    }
+    buffer_free(&architecture);
+    return true;
+}
+
+static bool print_map(const qfile *file, qerror *err) {
+    cJSON *map = qfile_read_json(file, SECTION_MAP, err);
+    if (map) json_print_and_delete(map);
+    return map != NULL;
+}
+
+/* The names of the sections and tensors that fail their checksums. */
+static cJSON *find_damage(const qfile *file) {
+    cJSON *damaged = cJSON_CreateArray();
+    qerror reason;
+    for (size_t i = 0; qfile_section_name(file, i); i++) {
+        buffer bytes = {0};
+        if (!qfile_read_section(file, qfile_section_name(file, i), &bytes, &reason))
+            cJSON_AddItemToArray(damaged, cJSON_CreateString(qfile_section_name(file, i)));
+        buffer_free(&bytes);
+    }
+    size_t count;
+    const qtensor *tensors = qfile_tensors(file, &count);
+    for (size_t i = 0; i < count; i++)
+        if (!qfile_check(file, tensors[i].offset, tensors[i].bytes, &reason))
+            cJSON_AddItemToArray(damaged, cJSON_CreateString(tensors[i].name));
+    return damaged;
+}
+
+static bool verify(const qfile *file, bool as_json, qerror *err) {
+    cJSON *result = cJSON_CreateObject(), *damaged = find_damage(file);
+    int count = cJSON_GetArraySize(damaged);
+    cJSON_AddBoolToObject(result, "ok", count == 0);
+    cJSON_AddItemToObject(result, "damaged", damaged);
+    if (count)
+        error_set(err, "%s: %s%s damaged; copy or pack the file again", qfile_path(file), damaged->child->valuestring,
+                  count > 1 ? " and others are" : " is");
+    if (as_json) {
+        json_print_and_delete(result);
+        return count == 0;
+    }
+    for (const cJSON *name = damaged->child; name; name = name->next) {
+        printf("damaged: ");
+        text_print_line(stdout, name->valuestring);
+        putchar('\n');
+    }
+    if (!count) printf("ok: every checksum matches\n");
+    cJSON_Delete(result);
+    return count == 0;
+}
+
+int main(int argc, char **argv) {
+    bool tensors = false, json = false, map = false, verifies = false;
+    const char *folder = NULL;
+    int form = 0;
+    option options[] = {
+        {"tensors", 0, NULL, "list each tensor's scheme, shape, bits and error", .flag = &tensors, .modes = DESCRIBE},
+        {"json", 0, NULL, "print one JSON value", .flag = &json, .modes = DESCRIBE | MAP | VERIFY},
+        {"map", 0, NULL, "print the quantization map, which is a rules file for qpack", .flag = &map, .modes = MAP},
+        {"verify", 0, NULL, "compare every checksum, and name what is damaged", .flag = &verifies, .modes = VERIFY},
+        {"export", 0, "DIR", "write the decoded weights as a Hugging Face folder", .text = &folder, .modes = EXPORT},
+        {"as", 0, "float", "the form of the export", .choice = &form, .modes = EXPORT},
+        {0},
+    };
+    command_line line = {
+        .program = "qinfo",
+        .usage = "Usage: qinfo MODEL.qm [OPTIONS]\nDescribes, verifies or exports a packed model.\n",
+        .examples = "Examples:\n"
+                    "  qinfo model.qm --tensors\n"
+                    "  qinfo model.qm --map > rules.json\n"
+                    "  qinfo model.qm --export decoded/\n",
+        .operand_names = {"MODEL.qm"},
+        .required_operands = 1,
+        .options = options,
+    };
+    command_line_parse(&line, argc, argv);
+    command_line_check_mode(&line,
+                            folder     ? EXPORT
+                            : verifies ? VERIFY
+                            : map      ? MAP
+                                       : DESCRIBE,
+                            folder     ? "--export"
+                            : verifies ? "--verify"
+                            : map      ? "--map"
+                                       : "a summary");
+
+    qerror err;
+    qfile *file = qfile_open(line.operands[0], &err);
+    bool ok = file && (folder     ? export_floats(file, folder, EXPORT_SHARD_BYTES, &err)
+                       : verifies ? verify(file, json, &err)
+                       : map      ? print_map(file, &err)
+                                  : describe(file, tensors, json, &err));
+    qfile_close(file);
+    return exit_status(&line, ok, &err);
+}

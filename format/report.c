@@ -1,0 +1,118 @@
+#include "format/report.h"
+
+#include "common/memory.h"
+#include "common/name_index.h"
+#include "format/container.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { WORST_SHOWN = 3, MAX_NAME_COLUMN = 72 };
+
+typedef struct {
+    size_t tensors;
+    uint64_t parameters, bytes;
+} tally;
+
+static void tally_add(tally *sum, const qtensor *tensor) {
+    *sum = (tally){sum->tensors + 1, sum->parameters + tensor->shape.elements, sum->bytes + tensor->bytes};
+}
+
+static tally tally_all(const file_report *report) {
+    tally sum = {0};
+    for (size_t i = 0; i < report->count; i++)
+        tally_add(&sum, &report->tensors[i]);
+    return sum;
+}
+
+static double bits_each(uint64_t bytes, uint64_t weights) {
+    return weights ? 8 * (double)bytes / (double)weights : 0;
+}
+
+static void print_padded(const char *text, size_t width) {
+    text_print_line(stdout, text);
+    printf("%*s", (int)(MAX_OF(width, strlen(text)) - strlen(text)) + 2, "");
+}
+
+static void print_schemes(const file_report *report) {
+    const char **schemes = must_alloc(report->count, sizeof *schemes);
+    for (size_t i = 0; i < report->count; i++)
+        schemes[i] = report->tensors[i].scheme;
+    name_index index;
+    name_index_build(&index, schemes, report->count, sizeof *schemes);
+    printf("\n%-20s%7s  %10s  %9s  %6s\n", "scheme", "tensors", "parameters", "size", "bits");
+    tally sum = {0};
+    for (size_t i = 0; i < report->count; i++) {
+        tally_add(&sum, &report->tensors[index.sorted[i] - schemes]);
+        if (i + 1 < report->count && strcmp(*index.sorted[i], *index.sorted[i + 1]) == 0) continue;
+        print_padded(*index.sorted[i], 18);
+        printf("%7zu  %10s  %9s  %6.2f\n", sum.tensors, text_of_count(sum.parameters).text,
+               text_of_bytes(sum.bytes).text, bits_each(sum.bytes, sum.parameters));
+        sum = (tally){0};
+    }
+    name_index_free(&index);
+    free(schemes);
+}
+
+static void print_worst(const file_report *report) {
+    const qtensor *worst[WORST_SHOWN + 1];
+    size_t count = 0;
+    for (const qtensor *tensor = report->tensors; tensor < report->tensors + report->count; tensor++) {
+        if (isinf(tensor->sqnr_db)) continue;
+        size_t place = count;
+        for (; place && tensor->sqnr_db < worst[place - 1]->sqnr_db; place--)
+            worst[place] = worst[place - 1];
+        worst[place] = tensor;
+        count = MIN_OF(count + 1, WORST_SHOWN);
+    }
+    printf(count ? "\nlowest SQNR\n" : "\nEvery weight is stored exactly.\n");
+    for (size_t i = 0; i < count; i++) {
+        printf("%6.1f dB  ", worst[i]->sqnr_db);
+        text_print_line(stdout, worst[i]->name);
+        putchar('\n');
+    }
+}
+
+void report_print_summary(const file_report *report) {
+    tally sum = tally_all(report);
+    text_print_line(stdout, report->architecture);
+    printf(", %s parameters, %s, %.2f bits per weight\n", text_of_count(sum.parameters).text,
+           text_of_bytes(report->file_bytes).text, bits_each(sum.bytes, sum.parameters));
+    print_schemes(report);
+    if (report->has_errors) print_worst(report);
+}
+
+void report_print_tensors(const file_report *report) {
+    size_t width = strlen("tensor");
+    for (size_t i = 0; i < report->count; i++)
+        width = MAX_OF(width, MIN_OF(strlen(report->tensors[i].name), MAX_NAME_COLUMN));
+    print_padded("tensor", width);
+    printf("%-18s%-18s%9s  %6s%s\n", "scheme", "shape", "size", "bits", report->has_errors ? "  SQNR dB" : "");
+    for (const qtensor *tensor = report->tensors; tensor < report->tensors + report->count; tensor++) {
+        print_padded(tensor->name, width);
+        print_padded(tensor->scheme, 16);
+        print_padded(text_of_shape(&tensor->shape).text, 16);
+        printf("%9s  %6.2f", text_of_bytes(tensor->bytes).text, bits_each(tensor->bytes, tensor->shape.elements));
+        if (report->has_errors) printf(isinf(tensor->sqnr_db) ? "    exact" : "  %7.1f", tensor->sqnr_db);
+        putchar('\n');
+    }
+    putchar('\n');
+}
+
+cJSON *report_to_json(const file_report *report) {
+    tally sum = tally_all(report);
+    cJSON *object = must(cJSON_CreateObject());
+    cJSON_AddNumberToObject(object, "format_version", QM_FORMAT_VERSION);
+    cJSON_AddStringToObject(object, "architecture", report->architecture);
+    cJSON_AddNumberToObject(object, "file_bytes", (double)report->file_bytes);
+    cJSON_AddNumberToObject(object, "parameters", (double)sum.parameters);
+    cJSON_AddNumberToObject(object, "bits_per_weight", bits_each(sum.bytes, sum.parameters));
+    cJSON *tensors = cJSON_AddArrayToObject(object, "tensors");
+    for (size_t i = 0; i < report->count; i++) {
+        cJSON *entry = tensor_to_json(&report->tensors[i]);
+        cJSON_AddNumberToObject(entry, "bytes", (double)report->tensors[i].bytes);
+        cJSON_AddItemToArray(tensors, entry);
+    }
+    return object;
+}

@@ -1,0 +1,17 @@
+/* Describes a file's tensors on stdout, the same way for qpack and qinfo. */
+#pragma once
+
+#include "format/tensor.h"
+
+typedef struct {
+    const char *architecture;
+    const qtensor *tensors;
+    size_t count;
+    uint64_t file_bytes;
+    bool has_errors; /* false for a plan, whose sqnr_db are not known yet */
+} file_report;
+
+/* Totals, a line for each scheme, and the tensors that lost the most. */
+void report_print_summary(const file_report *report);
+void report_print_tensors(const file_report *report);
+cJSON *report_to_json(const file_report *report);

@@ -1,0 +1,44 @@
+/* Loads what a command needs of the model, and no more. */
+#include "runtime/cli/qrun.h"
+
+#include <string.h>
+
+bool load_tokenizer(qrun *run, qerror *err) {
+    const qfile *file = run->model.file;
+    if (!qfile_has_section(file, SECTION_TOKENIZER))
+        return fail(err, "%s was packed without a tokenizer.json; give the prompt as --tokens", qfile_path(file));
+    buffer section = {0};
+    if (qfile_read_section(file, SECTION_TOKENIZER, &section, err)) {
+        run->tokenizer = tokenizer_open(section.data, section.size, err);
+        if (!run->tokenizer) error_add_context(err, "%s", qfile_path(file));
+    }
+    buffer_free(&section);
+    if (!run->tokenizer) return false;
+
+    const char *system = run->args->system;
+    if (run->args->raw || run->args->token_ids || !qfile_has_section(file, SECTION_CHAT))
+        return !system || fail(err, "--system needs a chat template, and %s has none", qfile_path(file));
+    if (!chat_open(&run->chat, file, run->tokenizer, err)) return false;
+    if (system && !check_is_text(system, strlen(system), "--system", err)) return false;
+    if (system) chat_add(&run->chat, "system", system);
+    return true;
+}
+
+uint32_t context_of(const qrun *run) {
+    return run->args->context == UNSET ? run->model.network.shape.context : (uint32_t)run->args->context;
+}
+
+bool start_session(qrun *run, qerror *err) {
+    device_choice wanted = (device_choice)run->args->device;
+    qerror no_gpu = {""};
+    bool on_gpu = wanted != DEVICE_CPU && cuda_is_available(&no_gpu);
+    if (wanted == DEVICE_CUDA && !on_gpu) return fail(err, "--device cuda: %s", no_gpu.message);
+    session_options options = {on_gpu ? cuda_backend_open : cpu_backend_open, context_of(run),
+                               (cache_kind)run->args->cache};
+    run->session = session_open(&run->model, &options, err);
+    if (!run->session) return false;
+    const backend *device = session_backend(run->session);
+    fprintf(stderr, "device: %s (%s)%s%s\n", device->device, device->description, *no_gpu.message ? "; " : "",
+            no_gpu.message);
+    return true;
+}

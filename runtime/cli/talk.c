@@ -1,0 +1,244 @@
+/* Generation: one answer, or a conversation. */
+#include "runtime/cli/qrun.h"
+#include "runtime/generate.h"
+
+#include <editline/readline.h>
+#include <inttypes.h>
+#include <locale.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+typedef struct {
+    generation_settings settings;
+    sampler sampler;
+    generator generator;
+    int64_t seed;
+} speaker;
+
+static volatile sig_atomic_t interrupted;
+
+static void note_interrupt(int number) {
+    (void)number;
+    interrupted = true;
+}
+
+static void show_text(const char *text, size_t size) {
+    if (isatty(STDOUT_FILENO))
+        text_print_block(stdout, text, size);
+    else
+        fwrite(text, 1, size, stdout);
+    fflush(stdout);
+}
+
+/* Asking for any filter on a model that defaults to greedy decoding is asking for sampling. */
+static sampling choose_sampling(const qrun_arguments *args, const generation_settings *defaults) {
+    sampling chosen = defaults->sampling;
+    if (!defaults->samples && args->top_k == UNSET && args->top_p == UNSET && args->min_p == UNSET)
+        chosen.temperature = 0;
+    if (args->temperature != UNSET) chosen.temperature = args->temperature;
+    if (args->top_k != UNSET) chosen.top_k = (uint32_t)args->top_k;
+    if (args->top_p != UNSET) chosen.top_p = args->top_p;
+    if (args->min_p != UNSET) chosen.min_p = args->min_p;
+    if (args->repeat_penalty != UNSET) chosen.repeat_penalty = args->repeat_penalty;
+    return chosen;
+}
+
+static int64_t fresh_seed(void) {
+    uint32_t seed;
+    return getrandom(&seed, sizeof seed, 0) == sizeof seed ? seed : (uint32_t)getpid();
+}
+
+static bool speaker_start(speaker *self, qrun *run, qerror *err) {
+    const qrun_arguments *args = run->args;
+    if (!generation_settings_read(&self->settings, run->model.file, args->stops.count, err) || !start_session(run, err))
+        return false;
+    for (size_t i = 0; i < args->stops.count; i++)
+        self->settings.stops[self->settings.stop_count++] = args->stops.items[i];
+    /* Rows past the tokenizer's last id only pad the vocabulary. */
+    uint32_t choices = session_vocabulary(run->session);
+    if (run->tokenizer) choices = MIN_OF(choices, MAX_OF(tokenizer_size(run->tokenizer), 1));
+    sampling chosen = choose_sampling(args, &self->settings);
+    self->seed = args->seed == UNSET ? fresh_seed() : args->seed;
+    self->sampler = sampler_make(&chosen, choices, (uint64_t)self->seed);
+    self->generator = (generator){
+        .session = run->session,
+        .sampler = &self->sampler,
+        .tokenizer = run->tokenizer,
+        .settings = &self->settings,
+        .max_new_tokens = args->max_new_tokens == UNSET ? SIZE_MAX : (size_t)args->max_new_tokens,
+        .starts_a_text = run->chat.template != NULL,
+        .show = args->json ? NULL : show_text,
+        .interrupted = &interrupted,
+    };
+    return true;
+}
+
+static void speaker_free(speaker *self) {
+    sampler_free(&self->sampler);
+    generation_settings_free(&self->settings);
+}
+
+static void print_statistics(const speaker *self, const token_list *prompt, const generation *result) {
+    size_t fed = prompt->count - result->reused_tokens, made = result->tokens.count;
+    fprintf(stderr, "prompt: %zu tokens", prompt->count);
+    if (result->reused_tokens) fprintf(stderr, " (%zu cached)", result->reused_tokens);
+    fprintf(stderr, ", %.0f tok/s; new: %zu tokens", (double)fed / result->prefill_seconds, made);
+    if (made > 1) fprintf(stderr, ", %.1f tok/s", (double)(made - 1) / result->decode_seconds);
+    if (self->sampler.settings.temperature > 0) fprintf(stderr, "; seed %" PRId64, self->seed);
+    if (result->reason == STOP_CONTEXT)
+        fprintf(stderr, "; stopped because the context of %" PRIu32 " is full",
+                session_context(self->generator.session));
+    fputc('\n', stderr);
+}
+
+static void print_json(const qrun *run, const speaker *self, const token_list *prompt, const generation *result) {
+    buffer out = {0};
+    buffer_append_text(&out, "{\"text\": ");
+    json_append_string(&out, result->reply.text.data, result->reply.text.size);
+    buffer_append_text(&out, ", \"tokens\": ");
+    append_token_array(&out, &result->tokens);
+    buffer_append_text(&out, ", \"prompt_tokens\": ");
+    append_token_array(&out, prompt);
+    printf("%s, \"stop_reason\": \"%s\", \"device\": \"%s\", \"seed\": %" PRId64
+           ", \"prefill_s\": %g, \"decode_s\": %g}\n",
+           out.data, stop_reason_names[result->reason], session_backend(run->session)->device, self->seed,
+           result->prefill_seconds, result->decode_seconds);
+    buffer_free(&out);
+}
+
+static void print_ending(const qrun *run, const speaker *self, const token_list *prompt, const generation *result) {
+    if (run->args->json)
+        print_json(run, self, prompt, result);
+    else if (!run->tokenizer) {
+        buffer ids = {0};
+        append_token_array(&ids, &result->tokens);
+        puts(ids.data);
+        buffer_free(&ids);
+    } else /* A pipe gets the new text and nothing else. */
+        fputc('\n', run->args->interactive || isatty(STDOUT_FILENO) ? stdout : stderr);
+    fflush(stdout);
+    print_statistics(self, prompt, result);
+}
+
+bool run_generate(qrun *run, qerror *err) {
+    token_list prompt = {0};
+    speaker voice = {0};
+    generation result = {0};
+    bool decodes_ids = run->args->token_ids && qfile_has_section(run->model.file, SECTION_TOKENIZER);
+    bool ok = read_prompt_tokens(run, &prompt, err) && (!decodes_ids || load_tokenizer(run, err)) &&
+              check_prompt_fits(prompt.count, context_of(run), err) && speaker_start(&voice, run, err) &&
+              generate(&voice.generator, &prompt, &result, err);
+    if (ok) print_ending(run, &voice, &prompt, &result);
+    generation_free(&result);
+    speaker_free(&voice);
+    token_list_free(&prompt);
+    return ok;
+}
+
+/* A conversation is the chat's messages or, without a template, one growing text. */
+typedef struct {
+    qrun *run;
+    speaker voice;
+    buffer transcript;
+    int opening_messages;
+} conversation;
+
+static void say(conversation *talk, const char *role, const char *text) {
+    if (talk->run->chat.template)
+        chat_add(&talk->run->chat, role, text);
+    else
+        buffer_append_text(&talk->transcript, text);
+}
+
+static void go_back(conversation *talk, int messages, size_t transcript_bytes) {
+    chat_truncate(&talk->run->chat, messages);
+    buffer_truncate(&talk->transcript, transcript_bytes);
+}
+
+static bool encode_turn(conversation *talk, const char *line, token_list *prompt, qerror *err) {
+    qrun *run = talk->run;
+    if (!check_is_text(line, strlen(line), "the message", err)) return false;
+    say(talk, "user", line);
+    return (run->chat.template ? chat_encode(&run->chat, prompt, err)
+                               : tokenizer_encode(run->tokenizer, talk->transcript.data, talk->transcript.size,
+                                                  ENCODE_TEXT, prompt, err)) &&
+           check_prompt_fits(prompt->count, context_of(run), err);
+}
+
+/* At a terminal, a message that cannot be taken is dropped and the conversation goes on. */
+static bool take_turn(conversation *talk, const char *line, qerror *err) {
+    int messages = chat_length(&talk->run->chat);
+    size_t transcript_bytes = talk->transcript.size;
+    token_list prompt = {0};
+    generation result = {0};
+    bool ok = encode_turn(talk, line, &prompt, err);
+    if (ok) {
+        interrupted = false;
+        sighandler_t usual = signal(SIGINT, isatty(STDIN_FILENO) ? note_interrupt : SIG_DFL);
+        ok = generate(&talk->voice.generator, &prompt, &result, err);
+        signal(SIGINT, usual);
+        if (ok) print_ending(talk->run, &talk->voice, &prompt, &result);
+        if (ok) say(talk, "assistant", result.reply.text.data);
+    } else if ((ok = isatty(STDIN_FILENO))) {
+        error_print("qrun", err);
+        go_back(talk, messages, transcript_bytes);
+    }
+    generation_free(&result);
+    token_list_free(&prompt);
+    return ok;
+}
+
+/* NULL at the end of the input. */
+static char *read_line(void) {
+    char *line = NULL;
+    if (isatty(STDIN_FILENO)) {
+        line = readline("> ");
+        if (line && *line) add_history(line);
+        if (!line) fputc('\n', stderr);
+        return line;
+    }
+    size_t capacity;
+    ssize_t length = getline(&line, &capacity, stdin);
+    if (length < 0) {
+        free(line);
+        return NULL;
+    }
+    while (length && (line[length - 1] == '\n' || line[length - 1] == '\r'))
+        line[--length] = '\0';
+    return line;
+}
+
+static bool converse(conversation *talk, qerror *err) {
+    bool ok = true, done = false;
+    for (char *line; ok && !done && (line = read_line()); free(line)) {
+        const char *text = line + text_bom_bytes(line, strlen(line));
+        done = strcmp(text, "/exit") == 0;
+        if (strcmp(text, "/reset") == 0)
+            go_back(talk, talk->opening_messages, 0);
+        else if (*text && !done)
+            ok = take_turn(talk, text, err);
+    }
+    return ok;
+}
+
+bool run_interactive(qrun *run, qerror *err) {
+    conversation talk = {.run = run};
+    buffer opening = {0};
+    bool has_opening = run->args->prompt || run->args->prompt_file;
+    bool ok = load_tokenizer(run, err) && (!has_opening || read_prompt_text(run->args, &opening, err)) &&
+              speaker_start(&talk.voice, run, err);
+    talk.opening_messages = chat_length(&run->chat);
+    if (ok && isatty(STDIN_FILENO)) {
+        setlocale(LC_CTYPE, "C.UTF-8"); /* in any other encoding, libedit drops or misreads what is not ASCII */
+        rl_outstream = stderr;
+        rl_inhibit_completion = true;
+        fputs("Ctrl-C stops an answer, /reset starts over, Ctrl-D or /exit leaves.\n", stderr);
+    }
+    ok = ok && (!has_opening || take_turn(&talk, opening.data, err)) && converse(&talk, err);
+    buffer_free(&opening);
+    buffer_free(&talk.transcript);
+    speaker_free(&talk.voice);
+    return ok;
+}

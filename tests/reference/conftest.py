@@ -1,0 +1,70 @@
+"""Fixtures of the reference tests, which compare the three programs with the original libraries."""
+
+import functools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from checkpoints import llama_config, write_random_checkpoint
+from huggingface_hub import snapshot_download
+from programs import Programs
+
+REAL_MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
+
+
+@pytest.fixture(scope="session")
+def build_dir():
+    return Path(os.environ.get("QPACK_BUILD", "build")).resolve()
+
+
+@pytest.fixture(scope="session")
+def programs(build_dir):
+    return Programs(build_dir / "bin")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("QPACK_TEST_DATA"):
+        pytest.skip("QPACK_TEST_DATA does not name the folder of public test data")
+    return Path(os.environ["QPACK_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return functools.cache(lambda name: Path(snapshot_download(REAL_MODELS[name], allow_patterns=MODEL_FILES)))
+
+
+@pytest.fixture(scope="session")
+def pack_tokenizer(programs, tmp_path_factory):
+    def pack(tokenizer_json):
+        folder = write_random_checkpoint(tmp_path_factory.mktemp("carrier"), llama_config(2, 2, 1, 1, 1, 2, True, 2, 2))
+        shutil.copy(tokenizer_json, folder / "tokenizer.json")
+        programs.pack(folder, folder / "model.qm", "none")
+        return folder / "model.qm"
+
+    return pack
+
+
+@pytest.fixture(scope="session")
+def tokenize(programs):
+    def encode(model, text):
+        data = text.encode() if isinstance(text, str) else text
+        return json.loads(programs.run("qrun", model, "--tokenize", "--raw", input=data))
+
+    return encode
+
+
+def pytest_unconfigure(config):
+    stats = config.pluginmanager.get_plugin("terminalreporter").stats
+    passed, failed, errors, skipped = (len(stats.get(kind, [])) for kind in ("passed", "failed", "error", "skipped"))
+    print(f"{passed} passed, {failed + errors} failed, {skipped} skipped")
