@@ -3,7 +3,6 @@
 #include "common/memory.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,13 +23,12 @@ void buffer_append_text(buffer *out, const char *text) {
 }
 
 void buffer_printf(buffer *out, const char *format, ...) {
-    va_list args, again;
+    va_list args;
     va_start(args, format);
-    va_copy(again, args);
-    size_t size = (size_t)vsnprintf(NULL, 0, format, args);
-    vsnprintf(buffer_extend(out, size), size + 1, format, again);
-    va_end(again);
+    char *text = must_format_list(format, args);
     va_end(args);
+    buffer_append_text(out, text);
+    free(text);
 }
 
 void buffer_truncate(buffer *out, size_t size) {

@@ -32,7 +32,7 @@ void *must_resize(void *items, size_t count, size_t size) {
     return must(reallocarray(items, MAX_OF(count, 1), size));
 }
 
-static char *format_list(const char *format, va_list args) {
+char *must_format_list(const char *format, va_list args) {
     char *text;
     return must(vasprintf(&text, format, args) < 0 ? NULL : text);
 }
@@ -40,7 +40,7 @@ static char *format_list(const char *format, va_list args) {
 char *must_format(const char *format, ...) {
     va_list args;
     va_start(args, format);
-    char *text = format_list(format, args);
+    char *text = must_format_list(format, args);
     va_end(args);
     return text;
 }
@@ -89,7 +89,7 @@ void *arena_alloc(arena *pool, size_t count, size_t size) {
 char *arena_format(arena *pool, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    char *text = format_list(format, args);
+    char *text = must_format_list(format, args);
     va_end(args);
     size_t size = strlen(text) + 1;
     char *copy = memcpy(arena_alloc(pool, size, 1), text, size);

@@ -4,6 +4,7 @@
 
 #include "common/error.h"
 
+#include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -25,6 +26,7 @@ void *must(void *allocation) __attribute__((returns_nonnull));
 void *must_alloc(size_t count, size_t size) __attribute__((returns_nonnull));
 void *must_resize(void *items, size_t count, size_t size) __attribute__((returns_nonnull));
 char *must_format(const char *format, ...) PRINTF_LIKE(1, 2) __attribute__((returns_nonnull));
+char *must_format_list(const char *format, va_list args) PRINTF_LIKE(1, 0) __attribute__((returns_nonnull));
 
 /* Returns `items` with room for `needed` of them, doubling *capacity as it goes. */
 void *must_reserve(void *items, size_t *capacity, size_t needed, size_t size);

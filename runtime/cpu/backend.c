@@ -36,12 +36,8 @@ static void cpu_copy(backend *base, float *to, const float *from, size_t count) 
 /* Kernels may go on to read damaged bytes: any bytes are safe for them, and finish() then fails. */
 static void check_now(cpu_backend *self, chunk_range chunks) {
     qerror damage;
-    if (qfile_check_chunks(self->config.file, chunks, &damage)) return;
-#pragma omp critical(cpu_failure)
-    if (!self->failed) {
-        self->failed = true;
+    if (!qfile_check_chunks(self->config.file, chunks, &damage) && !atomic_exchange(&self->failed, true))
         self->failure = damage;
-    }
 }
 
 typedef struct {

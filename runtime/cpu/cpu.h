@@ -5,6 +5,8 @@
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/queue.h"
 
+#include <stdatomic.h>
+
 typedef struct {
     void **items;
     size_t count, capacity;
@@ -16,7 +18,7 @@ typedef struct {
     const cpu_kernels *kernels;
     uint32_t threads;
     work_queue queue; /* operations only add to it; it runs when a result is needed */
-    bool failed;
+    atomic_bool failed;
     qerror failure;
     allocation_list allocations;
 
