@@ -1,0 +1,221 @@
+"""Reads and runs a .qm file. Written from SPEC.md alone, to show that the page is enough; it trusts what the checksums
+cover, and does not apply the page's limits."""
+
+import json
+import math
+import struct
+from pathlib import Path
+
+import numpy as np
+import xxhash
+import zstandard
+
+MAGIC = b"\x89QM\r\n\x1a\n\0"
+HEADER = struct.Struct("<8sIIQQQ16xQ")
+DIRECTORY_ENTRY = struct.Struct("<64sQQQ")
+LINE_BYTES, PANEL_ROWS, BLOCK_COLUMNS = 64, 16, 32
+SCALE_BYTES = {"none": 0, "bf16": 2, "bf16+offset": 4, "f32": 4, "nested": 1}
+
+# numpy has no 8-bit floats, so those stay bytes.
+PLAIN_TYPES = {
+    **{"BOOL": "?", "I8": "i1", "U8": "u1", "F8_E4M3": "u1", "F8_E5M2": "u1", "F8_E8M0": "u1"},
+    **{"BF16": "<u2", "F16": "<f2", "I16": "<i2", "U16": "<u2", "F32": "<f4", "I32": "<i4", "U32": "<u4"},
+    **{"F64": "<f8", "C64": "<c8", "I64": "<i8", "U64": "<u8"},
+}
+ACTIVATIONS = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+
+
+class FormatError(Exception):
+    pass
+
+
+class Cursor:
+    """Hands out the bytes of a buffer in order."""
+
+    def __init__(self, data):
+        self.data, self.offset = data, 0
+
+    def take(self, size):
+        require(0 <= size <= len(self.data) - self.offset, "a part runs past its space")
+        self.offset += size
+        return self.data[self.offset - size : self.offset]
+
+    def floats(self, count):
+        return np.frombuffer(self.take(4 * count), "<f4")
+
+    def skip_padding(self):
+        self.take(-self.offset % LINE_BYTES)
+
+    def require_end(self, what):
+        require(self.offset == len(self.data), f"the {what} do not fill their space")
+
+
+def require(condition, message):
+    if not condition:
+        raise FormatError(message)
+
+
+def verified(data, checksum, what):
+    require(xxhash.xxh3_64_intdigest(data) == checksum, f"wrong checksum of {what}")
+    return data
+
+
+def as_numbers(raw, dtype):
+    """Views the last axis of an array of bytes as `dtype`. BF16 is widened to f32, which is exact."""
+    values = np.ascontiguousarray(raw).view(PLAIN_TYPES[dtype])
+    return (values.astype(np.uint32) << 16).view(np.float32) if dtype == "BF16" else values
+
+
+def decode_codes(words, codes, bits):
+    """From the bytes [row, block, line, byte of the word] to the floats or integer codes [row, column]."""
+    if codes in ("f32", "f16", "bf16"):
+        return as_numbers(words.reshape(len(words), -1), codes.upper()).astype(np.float32)
+    quad, byte = np.divmod(np.arange(BLOCK_COLUMNS), 4)
+    result, wider_bits = 0, 0
+    for plane_bits in (8, 4, 2, 1):
+        if bits & plane_bits:
+            line, shift = np.divmod(quad * plane_bits, 8)
+            result |= (words[:, :, wider_bits + line, byte] >> shift & (1 << plane_bits) - 1) << wider_bits
+            wider_bits += plane_bits
+    return result.reshape(len(words), -1)
+
+
+def read_matrix(cursor, matrix):
+    """One slice, as f32 [row, column]."""
+    codes, bits, scales, rows, columns = (matrix[field] for field in ("codes", "bits", "scales", "rows", "columns"))
+    group = matrix["group"] or columns
+    panels, blocks, groups = (
+        math.ceil(rows / PANEL_ROWS),
+        math.ceil(columns / BLOCK_COLUMNS),
+        math.ceil(columns / group),
+    )
+
+    if codes == "table":
+        table = cursor.floats(16)
+    if scales == "nested":
+        scale_map, mean, second = cursor.floats(256), cursor.floats(1), cursor.floats(math.ceil(rows * groups / 256))
+    cursor.skip_padding()
+
+    entries, words = [], []
+    for _ in range(panels):
+        panel_scales = np.frombuffer(cursor.take(groups * PANEL_ROWS * SCALE_BYTES[scales]), np.uint8)
+        cursor.skip_padding()
+        panel_lines = np.frombuffer(cursor.take(blocks * bits * LINE_BYTES), np.uint8)
+        entries.append(panel_scales.reshape(groups, PANEL_ROWS, SCALE_BYTES[scales]).transpose(1, 0, 2))
+        words.append(panel_lines.reshape(blocks, bits, PANEL_ROWS, 4).transpose(2, 0, 1, 3))
+    entries = np.concatenate(entries)[:rows]
+    values = decode_codes(np.concatenate(words)[:rows], codes, bits)[:, :columns]
+    if scales == "none":
+        return values
+
+    if scales == "nested":
+        group_number = np.arange(rows * groups).reshape(rows, groups, 1)
+        entries = scale_map[entries] * second[group_number // 256] + mean
+    else:
+        entries = as_numbers(entries, "F32" if scales == "f32" else "BF16")
+    entry_of_column = entries[:, np.arange(columns) // group]
+    scale = entry_of_column[..., 0]
+    offset = entry_of_column[..., 1] if scales == "bf16+offset" else np.float32(0)
+    levels = table[values] if codes == "table" else (values - 2 ** (bits - 1)).astype(np.float32)
+    return levels * scale + offset
+
+
+def read_tensor(cursor, entry):
+    if matrix := entry.get("matrix"):
+        slices = np.stack([read_matrix(cursor, matrix) for _ in range(matrix["slices"])])
+        return (slices.transpose(0, 2, 1) if matrix["transposed"] else slices).reshape(entry["shape"])
+    raw = cursor.take(math.prod(entry["shape"]) * np.dtype(PLAIN_TYPES[entry["dtype"]]).itemsize)
+    cursor.skip_padding()
+    return as_numbers(np.frombuffer(raw, np.uint8), entry["dtype"]).reshape(entry["shape"])
+
+
+class Model:
+    """`sections` holds each section's bytes, `index` each tensor's entry and `tensors` its values, all by name."""
+
+    def __init__(self, path):
+        file = Cursor(Path(path).read_bytes())
+        header = file.take(HEADER.size)
+        magic, version, section_count, file_bytes, data_bytes, directory_checksum, checksum = HEADER.unpack(header)
+        require(magic == MAGIC and version == 1, "not a .qm file of version 1")
+        verified(header[:56], checksum, "the header")
+        require(file_bytes == len(file.data), "the file's size is not file_bytes")
+        data = file.take(data_bytes)
+        stored = Cursor(file.take(file_bytes - file.offset - section_count * DIRECTORY_ENTRY.size))
+        directory = verified(file.data[file.offset :], directory_checksum, "the directory")
+
+        self.sections = {}
+        for name, stored_bytes, size, checksum in DIRECTORY_ENTRY.iter_unpack(directory):
+            frame = verified(stored.take(stored_bytes), checksum, "a section")
+            content = zstandard.decompress(frame, max_output_size=size)
+            require(len(content) == size, "a section has the wrong size")
+            self.sections[name.split(b"\0")[0].decode()] = content
+        stored.require_end("sections")
+
+        chunks = Cursor(data)
+        for end, checksum in struct.iter_unpack("<QQ", self.sections["chunks"]):
+            verified(chunks.take(end - HEADER.size - chunks.offset), checksum, "a chunk")
+        chunks.require_end("chunks")
+
+        tensors = Cursor(data)
+        self.index = {entry["name"]: entry for entry in json.loads(self.sections["index"])}
+        self.tensors = {name: read_tensor(tensors, entry) for name, entry in self.index.items()}
+        tensors.require_end("tensors")
+
+    def matrix(self, name):
+        """With a row for each output, whichever way the source had it."""
+        matrix, values = self.index[name]["matrix"], self.tensors[name]
+        return values.reshape(-1, matrix["rows"]).T if matrix["transposed"] else values.reshape(matrix["rows"], -1)
+
+    def logits(self, tokens):
+        """The logits at each position, computed in f64."""
+        decoder = json.loads(self.sections["decoder"])
+        activation = ACTIVATIONS[decoder["activation"]]
+
+        def bias(module):
+            return self.tensors[module["bias"]] if module["bias"] else 0
+
+        def apply(stage, x):
+            if norm := stage["norm"]:
+                if decoder["norm"] == "layer":
+                    x = x - x.mean(-1, keepdims=True)
+                x = x / np.sqrt((x * x).mean(-1, keepdims=True) + decoder["norm_epsilon"])
+                x = x * self.tensors[norm["weight"]] + bias(norm)
+            return np.hstack([x @ self.matrix(module["weight"]).T + bias(module) for module in stage["linear"]])
+
+        x = self.matrix(decoder["token_embedding"])[tokens].astype(np.float64)
+        if decoder["position_embedding"]:
+            x += self.matrix(decoder["position_embedding"])[: len(tokens)]
+        for layer in decoder["layers"]:
+            x += apply(layer["attention_out"], attend(decoder, apply(layer["qkv"], x)))
+            y = apply(layer["mlp_in"], x)
+            if decoder["gated_mlp"]:
+                gate, up = np.hsplit(y, 2)
+                y = activation(gate) * up
+            else:
+                y = activation(y)
+            x += apply(layer["mlp_out"], y)
+        return apply(decoder["head"], x)
+
+
+def rotate(heads, frequencies):
+    """RoPE on [head, position, element]."""
+    angle = np.outer(np.arange(heads.shape[1]), frequencies)
+    a, b, rest = np.split(heads, [len(frequencies), 2 * len(frequencies)], axis=-1)
+    return np.concatenate([a * np.cos(angle) - b * np.sin(angle), b * np.cos(angle) + a * np.sin(angle), rest], -1)
+
+
+def attend(decoder, qkv):
+    positions, heads, kv_heads = len(qkv), decoder["heads"], decoder["kv_heads"]
+    by_head = qkv.reshape(positions, -1, decoder["head_size"]).transpose(1, 0, 2)
+    queries, keys, values = np.split(by_head, [heads, heads + kv_heads])
+    queries, keys = rotate(queries, decoder["rope_frequencies"]), rotate(keys, decoder["rope_frequencies"])
+    kv_head = np.arange(heads) // (heads // kv_heads)
+    scores = queries @ keys[kv_head].transpose(0, 2, 1) * decoder["attention_scale"]
+    scores = np.where(np.tri(positions, dtype=bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.hstack(weights / weights.sum(-1, keepdims=True) @ values[kv_head])
