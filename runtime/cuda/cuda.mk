@@ -15,7 +15,8 @@ CUDA_LIBRARIES := $(addprefix -L,$(call cuda_folders,lib64 lib)) -lcudart_static
 
 # Machine code for Ampere, Ada and Hopper, and PTX for whatever comes later.
 CUDA_TARGETS ?= -gencode 'arch=compute_80,code=[sm_80,sm_86,sm_89]' -gencode 'arch=compute_90,code=[sm_90,compute_90]'
-NVCCFLAGS ?= -O2 -lineinfo
+# Line numbers are for compute-sanitizer and profilers; compressed, they cost little.
+NVCCFLAGS ?= -O2 -lineinfo -Xfatbin -compress-all
 
 # With neither exceptions nor guarded statics, the objects link without the C++ library.
 NVCC_LANGUAGE := -std=c++17 -I. -Xcompiler -fno-exceptions,-fno-threadsafe-statics

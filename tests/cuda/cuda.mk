@@ -43,11 +43,34 @@ $(STANDIN)/bin/qrun: $(call objects,runtime/cli/qrun_main.c) $(call on_standin,f
 	@mkdir -p $(@D)
 	$(STANDIN_LINK) -o $@
 
-.PHONY: test-cuda qrun-standin
+.PHONY: test-cuda qrun-standin gpu-bundle
 
 test-cuda: $(STANDIN_TESTS)
 	@for test in $^; do $$test || exit; done
 
 qrun-standin: $(STANDIN)/bin/qrun
+
+BUNDLE := $(BUILD)/gpu-bundle
+BUNDLE_MAX_BYTES := 50000000
+BUNDLE_SCRIPTS := tests/cuda/gpu_checks.py tests/cuda/torch_peers.py tests/pylib/checkpoints.py tests/pylib/programs.py
+GPU_PROGRAMS := $(addprefix $(BUILD)/tests/gpu/,test_kernels test_models time_operations)
+GLIBC_LIBRARIES := /(libc|libm|libmvec|libdl|librt|libpthread)\.so
+
+$(BUILD)/obj/tests/cuda/%.o: EXTRA_FLAGS += $(CUDA_INCLUDES)
+
+$(GPU_PROGRAMS): $(BUILD)/tests/gpu/%: $(BUILD)/obj/tests/cuda/%.o $(CUDA_OBJECTS) $(SUPPORT) $(QUANTIZE)
+	@mkdir -p $(@D)
+	$(LINK) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -lcmocka $(CUDA_LIBRARIES) -o $@
+
+gpu-bundle: $(if $(NVCC),$(PROGRAMS) $(GPU_PROGRAMS))
+	$(if $(NVCC),,$(error gpu-bundle needs nvcc))
+	rm -rf $(BUNDLE)
+	mkdir -p $(BUNDLE)/bin $(BUNDLE)/lib
+	install -s $^ $(BUNDLE)/bin
+	ldd $^ | awk '$$2 == "=>" { print $$3 }' | sort -u | grep -Ev '$(GLIBC_LIBRARIES)' | xargs cp -L -t $(BUNDLE)/lib
+	cp $(BUNDLE_SCRIPTS) $(BUNDLE)
+	(git describe --always --dirty 2>/dev/null || echo unknown) > $(BUNDLE)/COMMIT
+	@bytes=$$(du -sb $(BUNDLE) | cut -f1); echo "$(BUNDLE) holds $$((bytes / 1000000)) MB."; \
+		[ $$bytes -lt $(BUNDLE_MAX_BYTES) ] || { echo "That is too much to carry to a GPU host." >&2; exit 1; }
 
 -include $(shell find $(STANDIN) -name '*.d' 2>/dev/null)
