@@ -1,0 +1,106 @@
+"""qrun against float32 transformers running the exported weights, on real models."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+MODELS = ["smollm2", "gpt2"]
+SCHEMES = ["none", "bf16", "f16", "int8wo", "int8wo-32", "int4wo-32", "int4wo-128", "int4wo-64-hqq", "nf4"]
+TEXT = (Path(__file__).parents[1] / "data/sample.txt").read_text()
+TOKENS = 320  # more than one batch
+
+torch.set_grad_enabled(False)
+
+
+def mean_kl(truth, logits):
+    truth, other = truth.double().log_softmax(-1), torch.from_numpy(logits).double().log_softmax(-1)
+    return (truth.exp() * (truth - other)).sum(-1).mean().item()
+
+
+def load(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert model.dtype == torch.float32
+    assert not any(report.values())
+    return model
+
+
+@pytest.fixture(scope="module")
+def packed(programs, real_model, tmp_path_factory):
+    @functools.cache
+    def pack(name, scheme):
+        path = tmp_path_factory.mktemp("packed") / "model.qm"
+        programs.pack(real_model(name), path, scheme)
+        return path
+
+    return pack
+
+
+def check_kl(programs, source, rules, folder, runs):
+    programs.pack(source, folder / "model.qm", rules)
+    exported = programs.export(folder / "model.qm", folder / "exported")
+    tokens = AutoTokenizer.from_pretrained(exported)(TEXT).input_ids[:TOKENS]
+    truth = load(exported)(torch.tensor([tokens])).logits[0]
+    for label, flags, environment in runs:
+        kl = mean_kl(truth, programs.logits(folder / "model.qm", tokens, *flags, env=os.environ | environment))
+        print(f"KL {label}: {kl:.2g}")
+        assert kl < (1e-4 if rules == "none" else 2e-3), label
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("name", MODELS)
+def test_kl_bound(programs, real_model, tmp_path, name, scheme):
+    runs = [("in prefill", [], {}), ("step by step", ["--step"], {})]
+    if scheme in ("none", "nf4"):
+        runs.append(("on the portable kernels", ["--device", "cpu"], {"QRUN_ISA": "portable"}))
+    check_kl(programs, real_model(name), scheme, tmp_path, runs)
+
+
+@pytest.mark.parametrize("scheme", ["int4wo-128", "nf4"])
+@pytest.mark.parametrize("name", MODELS)
+def test_kl_bound_with_a_4_bit_head(programs, real_model, tmp_path, name, scheme):
+    check_kl(programs, real_model(name), {"_default": scheme, "lm_head": scheme}, tmp_path, [("in prefill", [], {})])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_none_exports_the_source_exactly(programs, real_model, packed, tmp_path, name):
+    exported = load(programs.export(packed(name, "none"), tmp_path / "exported")).state_dict()
+    source = AutoModelForCausalLM.from_pretrained(real_model(name), dtype=torch.float32).state_dict()
+    assert exported.keys() == source.keys()
+    assert all(torch.equal(exported[key], source[key]) for key in source)
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+def test_greedy_chat_equals_transformers(programs, real_model, packed, penalty):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name three planets. ☀"}]
+    tokenizer = AutoTokenizer.from_pretrained(real_model("smollm2"))
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    model = AutoModelForCausalLM.from_pretrained(real_model("smollm2"), dtype=torch.float32)
+    expected = model.generate(**prompt, max_new_tokens=40, repetition_penalty=penalty)[0, prompt.input_ids.shape[1] :]
+
+    flags = ["--system", messages[0]["content"], "-p", messages[1]["content"], "-n", 40, "--repeat-penalty", penalty]
+    result = programs.json("qrun", packed("smollm2", "none"), *flags)
+    assert result["prompt_tokens"] == prompt.input_ids[0].tolist()
+    assert result["tokens"] == expected.tolist()
+    assert result["text"] == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_smollm2_at_4_bits_is_small_and_answers(programs, real_model, packed):
+    path = packed("smollm2", "int4wo-128")
+    info = programs.json("qinfo", path)
+    assert {tensor["scheme"] for tensor in info["tensors"] if "_proj" in tensor["name"]} == {"int4wo-128"}
+    assert all(tensor["scheme"] != "none" for tensor in info["tensors"] if len(tensor["shape"]) == 2)
+    assert info["file_bytes"] == path.stat().st_size
+    assert info["file_bytes"] < 0.34 * (real_model("smollm2") / "model.safetensors").stat().st_size
+    result = programs.json("qrun", path, "-p", "What is the capital of France?", "-n", 30)
+    assert "Paris" in result["text"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_dry_run_predicts_the_size(programs, real_model, packed, tmp_path, name):
+    plan = programs.json("qpack", real_model(name), tmp_path / "model.qm", "-q", "int4wo-128", "--dry-run")
+    assert plan["file_bytes"] == pytest.approx(packed(name, "int4wo-128").stat().st_size, rel=0.01)
+    assert not list(tmp_path.iterdir())
