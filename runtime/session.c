@@ -154,13 +154,19 @@ static void run_stage(session *self, uint32_t layer, stage_role role, const floa
     account(self, (int)role);
 }
 
-static void run_layer(session *self, uint32_t layer, uint32_t count) {
+/* Every token's keys and values are cached, but only the tokens from `first_wanted` on get the layer's output. */
+static void run_layer(session *self, uint32_t layer, uint32_t count, uint32_t first_wanted) {
+    const decoder_shape *shape = &self->model->network.shape;
     run_stage(self, layer, STAGE_QKV, self->hidden, self->qkv, count);
     self->device->ops->attend(self->device, layer, self->qkv, self->attended);
     account(self, WORK_ATTENTION);
-    run_stage(self, layer, STAGE_ATTENTION_OUT, self->attended, self->hidden, count);
-    run_stage(self, layer, STAGE_MLP_IN, self->hidden, self->mlp, count);
-    run_stage(self, layer, STAGE_MLP_OUT, self->mlp, self->hidden, count);
+    uint32_t wanted = count - first_wanted;
+    if (!wanted) return;
+    const float *attended = self->attended + (size_t)first_wanted * shape->heads * shape->head_size;
+    float *hidden = self->hidden + (size_t)first_wanted * shape->width;
+    run_stage(self, layer, STAGE_ATTENTION_OUT, attended, hidden, wanted);
+    run_stage(self, layer, STAGE_MLP_IN, hidden, self->mlp, wanted);
+    run_stage(self, layer, STAGE_MLP_OUT, self->mlp, hidden, wanted);
 }
 
 static void run_batch(session *self, const token_batch *batch, uint32_t scored, float *logits) {
@@ -170,7 +176,7 @@ static void run_batch(session *self, const token_batch *batch, uint32_t scored, 
     ops->embed(self->device, network->token_embedding, network->position_embedding, self->hidden);
     account(self, WORK_EMBEDDING);
     for (uint32_t layer = 0; layer < network->shape.layers; layer++)
-        run_layer(self, layer, batch->count);
+        run_layer(self, layer, batch->count, layer + 1 < network->shape.layers ? 0 : batch->count - scored);
     for (size_t done = 0; done < scored; done += self->scored_rows) {
         uint32_t rows = MIN_OF(self->scored_rows, scored - (uint32_t)done);
         const float *hidden = self->hidden + (batch->count - scored + done) * network->shape.width;

@@ -129,11 +129,9 @@ static bool alloc_scratch(cpu_backend *self, qerror *err) {
     size_t stretches = DIV_UP(widest, STRETCH_COLUMNS) * MAX_BATCH;
     self->input.floats = alloc_bytes(self, input_stride(widest) * MAX_BATCH * sizeof(float), err);
     self->input.stretches = alloc_bytes(self, stretches * sizeof(input_stretch), err);
-    self->input.remainders = alloc_bytes(self, stretches * sizeof(remainder_stretch), err);
     self->rotations = alloc_bytes(self, (size_t)MAX_BATCH * 2 * shape->rope_pairs * sizeof(float), err);
     self->panel_outputs = alloc_bytes(self, (size_t)self->threads * 2 * MAX_BATCH * PANEL_ROWS * sizeof(float), err);
-    return self->input.floats && self->input.stretches && self->input.remainders && self->rotations &&
-           self->panel_outputs;
+    return self->input.floats && self->input.stretches && self->rotations && self->panel_outputs;
 }
 
 backend *cpu_backend_open_with(const cpu_kernels *kernels, const backend_config *config, qerror *err) {

@@ -27,10 +27,8 @@ typedef struct {
     uint8_t **pages;  /* each holds PAGE_POSITIONS positions of every layer and head */
     size_t page_count, page_capacity;
 
-    matrix_input input;         /* the memory alone; each projection lays it out its own way */
-    float *panel_outputs;       /* for each thread, two of [max_batch, 16] */
-    float table[TABLE_ENTRIES]; /* the last one that was rounded, */
-    byte_levels table_levels;   /* and the result; its step is 0 before the first */
+    matrix_input input;   /* the memory alone; each projection lays it out its own way */
+    float *panel_outputs; /* for each thread, two of [max_batch, 16] */
 } cpu_backend;
 
 /* One line more than a row needs: rows a power of two apart would compete for the same places in the cache. */
@@ -44,6 +42,3 @@ void cpu_check(cpu_backend *self, uint64_t offset, uint64_t bytes);
 void cpu_project(backend *base, const projection *what, const float *in, float *out, uint32_t count);
 void cpu_begin(backend *base, const token_batch *batch);
 void cpu_attend(backend *base, uint32_t layer, float *qkv, float *out);
-
-/* The grid of 256 even steps that comes nearest to a table's entries. */
-byte_levels levels_of_table(const float table[TABLE_ENTRIES]);

@@ -1,8 +1,7 @@
 /* The CPU's kernels: one source, compiled once for each instruction set. They neither allocate nor start threads.
  *
- * Quantized weights meet inputs that are rounded to 8 bits in blocks of 32. That alone is too coarse for real models,
- * whose few huge activations would drown the rest of their blocks; so such a block is refined by a second 8-bit term.
- */
+ * Quantized weights meet inputs that are rounded to 16 bits. Eight would multiply faster, but are too coarse for real
+ * models (docs/performance.md). */
 #pragma once
 
 #include "format/decoder.h"
@@ -11,9 +10,10 @@
 #include <stdalign.h>
 
 enum {
-    STRETCH_BLOCKS = 32, /* inputs and weights are walked a stretch at a time, which fits the first cache */
+    RUN_BLOCKS = 4,      /* of an input that share a scale, and whose products are summed as integers */
+    STRETCH_BLOCKS = 16, /* of a panel that fit the first cache once unpacked */
     STRETCH_COLUMNS = STRETCH_BLOCKS * BLOCK_COLUMNS,
-    REMAINDER_STEPS = 254, /* in one step of a block's first term */
+    MAX_LEVEL = 4095, /* the largest integer that stands for a weight */
     PAGE_POSITIONS = 64,
     HEAD_ALIGNMENT = 32,
     MAX_ATTENTION_ROWS = 16,
@@ -21,36 +21,22 @@ enum {
 
 /* One token's input over one stretch. */
 typedef struct {
-    alignas(LINE_BYTES) int8_t codes[STRETCH_COLUMNS];
-    float scales[STRETCH_BLOCKS];
-    float sums[STRETCH_BLOCKS + 1]; /* of the rounded input before each block: what a group's offset multiplies */
-    uint32_t refined;               /* a bit for each block that has a second term */
+    alignas(LINE_BYTES) int16_t codes[STRETCH_COLUMNS]; /* each quad in the order 0, 2, 1, 3 */
+    float scales[STRETCH_BLOCKS / RUN_BLOCKS];
+    float sums[STRETCH_BLOCKS]; /* of the rounded input from the start of a run to the end of each block */
 } input_stretch;
-
-typedef struct {
-    alignas(LINE_BYTES) int8_t codes[STRETCH_COLUMNS];
-} remainder_stretch;
 
 /* The input of a projection, in the forms that its matrices need. */
 typedef struct {
     uint32_t tokens;
     float *floats; /* [tokens, stride], zero past the last column */
     size_t stride;
-    input_stretch *stretches;      /* [stretch, tokens] */
-    remainder_stretch *remainders; /* likewise */
+    input_stretch *stretches; /* [stretch, tokens] */
 } matrix_input;
-
-/* The levels of a matrix as base + step * byte, which is how integer dot products see them. For uniform codes the byte
- * is the code; a table's entries are rounded to bytes. */
-typedef struct {
-    float base, step;
-    uint8_t bytes[TABLE_ENTRIES];
-} byte_levels;
 
 typedef struct {
     const matrix_layout *layout;
     const uint8_t *data;
-    byte_levels levels;
 } cpu_matrix;
 
 /* One head of one layer in a cache made of pages. At `offset` in each page lie its keys, as [head_size,

@@ -1,9 +1,8 @@
 #include "runtime/cpu/cpu.h"
 
-#include <string.h>
-
-/* Threads take runs of panels as they become free. A run must be long enough to pay for restarting the prefetch. */
-enum { RUN_BYTES = 256 << 10 };
+/* Threads take shares of the panels as they become free. A share must be long enough to pay for restarting the
+ * prefetch. */
+enum { SHARE_BYTES = 256 << 10 };
 
 typedef struct {
     const cpu_backend *self;
@@ -12,23 +11,12 @@ typedef struct {
     matrix_input input;
     bool has_integers;
     cpu_matrix matrices[MAX_LINEAR_PARTS];
-    size_t panels, runs; /* of all parts; for a gate, of one */
+    size_t panels, shares; /* of all parts; for a gate, of one */
     float *out;
     size_t out_width;
 } projection_job;
 
 static_assert(sizeof(projection_job) <= MAX_CONTEXT_BYTES, "it is copied into the queue");
-
-static byte_levels levels_of(cpu_backend *self, const matrix_layout *layout, const uint8_t *data) {
-    if (layout->encoding.codes == CODES_UNIFORM)
-        return (byte_levels){.base = (float)-(1 << (layout->encoding.bits - 1)), .step = 1};
-    if (layout->encoding.codes == CODES_TABLE &&
-        (self->table_levels.step == 0 || memcmp((const uint8_t *)self->table, data, sizeof self->table) != 0)) {
-        memcpy(self->table, data, sizeof self->table);
-        self->table_levels = levels_of_table(self->table);
-    }
-    return self->table_levels;
-}
 
 static uint32_t rows_in_panel(const matrix_layout *layout, uint32_t panel) {
     return MIN_OF(PANEL_ROWS, layout->rows - panel * PANEL_ROWS);
@@ -78,10 +66,10 @@ static void run_panel(const projection_job *job, uint32_t panel, float *results)
     }
 }
 
-static void run_panels(const void *context, size_t run, uint32_t thread) {
+static void run_panels(const void *context, size_t share, uint32_t thread) {
     const projection_job *job = context;
     float *results = job->self->panel_outputs + (size_t)thread * 2 * job->self->base.max_batch * PANEL_ROWS;
-    for (size_t panel = run * job->panels / job->runs; panel < (run + 1) * job->panels / job->runs; panel++)
+    for (size_t panel = share * job->panels / job->shares; panel < (share + 1) * job->panels / job->shares; panel++)
         run_panel(job, (uint32_t)panel, results);
 }
 
@@ -102,15 +90,14 @@ void cpu_project(backend *base, const projection *what, const float *in, float *
     job.input.stride = input_stride(first->columns);
     for (uint32_t i = 0; i < what->count; i++) {
         const qtensor *weight = what->parts[i].weight;
-        const uint8_t *data = qfile_data(self->config.file, weight->offset);
         cpu_check(self, weight->offset, weight->bytes);
-        job.matrices[i] = (cpu_matrix){&weight->layout, data, levels_of(self, &weight->layout, data)};
+        job.matrices[i] = (cpu_matrix){&weight->layout, qfile_data(self->config.file, weight->offset)};
         job.has_integers |= !encoding_is_float(weight->layout.encoding);
         if (i && what->output == OUTPUT_GATE) continue;
         job.panels += weight->layout.panels;
         job.out_width += weight->layout.rows;
     }
-    job.runs = MIN_OF(ROUND_UP(job.panels * first->panel_bytes * count / RUN_BYTES + 1, self->threads), job.panels);
+    job.shares = MIN_OF(ROUND_UP(job.panels * first->panel_bytes * count / SHARE_BYTES + 1, self->threads), job.panels);
     queue_add(&self->queue, prepare_token, count, &job, sizeof job);
-    queue_add(&self->queue, run_panels, job.runs, &job, sizeof job);
+    queue_add(&self->queue, run_panels, job.shares, &job, sizeof job);
 }

@@ -1,4 +1,4 @@
-/* Kernels that work along one token's row: norms, rounding to 8 bits, activation functions. */
+/* Kernels that work along one token's row: norms, rounding to 16 bits, activation functions. */
 #pragma once
 
 #include "runtime/cpu/common_tmpl.h"
@@ -6,10 +6,8 @@
 #include <float.h>
 #include <math.h>
 
-/* A block is refined if its peak exceeds this many times the row's mean magnitude. That is about one block in ten. */
-#define OUTLIER_RATIO 10.0F
-
-enum { BLOCK_VECTORS = BLOCK_COLUMNS / LANES };
+/* The most that the magnitudes of a run's codes may add up to, so that no sum of products overflows. */
+enum { MAX_CODE_TOTAL = INT32_MAX / MAX_LEVEL - RUN_BLOCKS * BLOCK_COLUMNS };
 
 static void normalize(const decoder_shape *shape, const projection *what, const float *restrict row, uint32_t columns,
                       float *restrict out) {
@@ -34,43 +32,25 @@ static void normalize(const decoder_shape *shape, const projection *what, const 
         out[i] += bias[i];
 }
 
-/* Rounds a block of `steps` to `codes`, leaves what remains of them in place, and returns the sum of the codes. */
-ALWAYS_INLINE float round_block(vf steps[BLOCK_VECTORS], int8_t *codes) {
-    vf sum = {0};
-    UNROLLED for (size_t v = 0; v < BLOCK_VECTORS; v++) {
-        vi whole = vi_round(steps[v]);
-        vi_store_bytes(codes + v * LANES, whole);
-        steps[v] = (steps[v] - vf_from_vi(whole)) * (float)REMAINDER_STEPS;
-        sum += vf_from_vi(whole);
+/* A value that is not finite makes the scale so too, which carries it into the result. */
+static void round_run(const float *values, size_t blocks, int16_t *codes, float *scale, float *sums) {
+    vf peaks = {0}, magnitudes = {0};
+    for (size_t i = 0; i < blocks * BLOCK_COLUMNS; i += LANES) {
+        peaks = vf_max(peaks, vf_abs(vf_load(values + i)));
+        magnitudes += vf_abs(vf_load(values + i));
     }
-    return vf_sum(sum);
-}
-
-static void round_stretch(const float *values, size_t blocks, float outlier, input_stretch *out,
-                          remainder_stretch *remainder) {
-    uint32_t refined = 0;
-    float total = outlier * 0; /* not finite if any input is not: bytes cannot carry that, but the sums can */
-    out->sums[0] = 0;
+    *scale = MAX_OF(vf_largest(peaks) / INT16_MAX, vf_sum(magnitudes) / (float)MAX_CODE_TOTAL);
+    float inverse = *scale < FLT_MIN ? 0 : 1 / *scale;
+    vi total = {0};
     for (size_t block = 0; block < blocks; block++) {
-        vf steps[BLOCK_VECTORS], peaks = {0};
-        UNROLLED for (size_t v = 0; v < BLOCK_VECTORS; v++) {
-            steps[v] = vf_load(values + block * BLOCK_COLUMNS + v * LANES);
-            peaks = vf_max(peaks, vf_abs(steps[v]));
+        UNROLLED for (size_t i = 0; i < BLOCK_COLUMNS; i += 2 * LANES) {
+            const float *from = values + block * BLOCK_COLUMNS + i;
+            vi first = vi_round(vf_load(from) * inverse), second = vi_round(vf_load(from + LANES) * inverse);
+            store_quads(codes + block * BLOCK_COLUMNS + i, first, second);
+            total = (vi)((vu)total + (vu)first + (vu)second);
         }
-        float peak = vf_largest(peaks), scale = peak / 127, inverse = scale < FLT_MIN ? 0 : 127 / peak;
-        UNROLLED for (size_t v = 0; v < BLOCK_VECTORS; v++) {
-            steps[v] *= inverse;
-        }
-        float sum = round_block(steps, out->codes + block * BLOCK_COLUMNS);
-        if (peak > outlier) {
-            refined |= 1U << block;
-            sum += round_block(steps, remainder->codes + block * BLOCK_COLUMNS) / REMAINDER_STEPS;
-        }
-        total += sum * scale;
-        out->scales[block] = scale;
-        out->sums[block + 1] = total;
+        sums[block] = vf_sum(vf_from_vi(total)) * *scale;
     }
-    out->refined = refined;
 }
 
 static void prepare(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns, bool round,
@@ -82,15 +62,12 @@ static void prepare(const decoder_shape *shape, const projection *what, const fl
     else
         memcpy(values, row, columns * sizeof *row);
     memset(values + columns, 0, (blocks * BLOCK_COLUMNS - columns) * sizeof *values);
-    if (!round) return;
-
-    vf magnitudes = {0};
-    for (size_t i = 0; i < blocks * BLOCK_COLUMNS; i += LANES)
-        magnitudes += vf_abs(vf_load(values + i));
-    float outlier = OUTLIER_RATIO * vf_sum(magnitudes) / (float)columns;
-    for (size_t first = 0, slot = token; first < blocks; first += STRETCH_BLOCKS, slot += input->tokens)
-        round_stretch(values + first * BLOCK_COLUMNS, MIN_OF(STRETCH_BLOCKS, blocks - first), outlier,
-                      &input->stretches[slot], &input->remainders[slot]);
+    for (size_t first = 0; round && first < blocks; first += RUN_BLOCKS) {
+        input_stretch *out = &input->stretches[first / STRETCH_BLOCKS * input->tokens + token];
+        size_t b = first % STRETCH_BLOCKS;
+        round_run(values + first * BLOCK_COLUMNS, MIN_OF(RUN_BLOCKS, blocks - first), out->codes + b * BLOCK_COLUMNS,
+                  &out->scales[b / RUN_BLOCKS], out->sums + b);
+    }
 }
 
 ALWAYS_INLINE vf activated(activation function, vf x) {

@@ -4,11 +4,9 @@
  *   KERNELS, KERNELS_NAME              the table's symbol and its name
  *   INTEGER_TILE, FLOAT_TILE           the tokens whose sums fit in the registers
  *   vf_max, vf_from_f16, vf_to_f16     floats
- *   vi_store_bytes                     lanes from -127 to 127, as one byte each
- *   vu_look_up                         each byte, below 16, replaced by that entry of a table
- *   dot_sum, dot_add, dot_total        in each lane, the sum over a block's quads of 4 weights times 4 inputs. Weights
- *                                      are bytes below 2^bits, from which dot_bias(bits) is taken; inputs are signed
- *                                      bytes other than -128. dot_add() is called for quads 0 to 7 in turn. */
+ *   store_quads                        two vectors of 16-bit values as shorts, each four in the order 0, 2, 1, 3
+ *   add_products                       adds to each lane its two shorts of one vector times those of another
+ *   look_up                            replaces the bytes of each lane, which are below 16, by a table's shorts */
 #pragma once
 
 #include "common/vectorize.h"
@@ -22,6 +20,22 @@ typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t half_lanes __attribute__((vector_size(2 * LANES)));
+typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
+
+/* A quad of each lane's row, as shorts: columns 0 and 2, then columns 1 and 3. */
+typedef struct {
+    vi pairs[2];
+} quad_pairs;
+
+/* Sixteen shorts, whole and as bytes. */
+typedef struct {
+    int16_t entries[16];
+    uint8_t low_bytes[16], high_bytes[16];
+} short_table;
+
+ALWAYS_INLINE quad_pairs split_bytes(vu quad) {
+    return (quad_pairs){{(vi)(quad & 0x00ff00ff), (vi)((shorts)quad >> 8)}};
+}
 
 ALWAYS_INLINE vf vf_load(const void *from) {
     vf value;
@@ -47,11 +61,11 @@ ALWAYS_INLINE vf vf_all(float value) {
     return value - (vf){0};
 }
 
-/* Four bytes, in every lane. */
-ALWAYS_INLINE vi vi_all_quads(const int8_t *bytes) {
-    int32_t quad;
-    memcpy(&quad, bytes, sizeof quad);
-    return quad - (vi){0};
+/* Two shorts, in every lane. */
+ALWAYS_INLINE vi vi_all_pairs(const int16_t *from) {
+    int32_t pair;
+    memcpy(&pair, from, sizeof pair);
+    return pair - (vi){0};
 }
 
 ALWAYS_INLINE vf vf_from_vi(vi value) {

@@ -9,7 +9,7 @@
 
 #include <immintrin.h>
 
-enum { INTEGER_TILE = 4, FLOAT_TILE = 6 };
+enum { INTEGER_TILE = 6, FLOAT_TILE = 6 };
 
 ALWAYS_INLINE vf vf_max(vf a, vf b) {
     return _mm256_max_ps(a, b);
@@ -23,40 +23,29 @@ ALWAYS_INLINE half_lanes vf_to_f16(vf value) {
     return (half_lanes)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
 }
 
-ALWAYS_INLINE void vi_store_bytes(int8_t *to, vi values) {
-    __m128i shorts =
-        _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
-    _mm_storel_epi64((void *)to, _mm_packs_epi16(shorts, shorts));
+ALWAYS_INLINE __m256i in_both_halves(const void *bytes) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes));
 }
 
-ALWAYS_INLINE vu vu_look_up(const uint8_t table[16], vu codes) {
-    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)codes);
+ALWAYS_INLINE void store_quads(int16_t *to, vi first, vi second) {
+    enum { ORDER = _MM_SHUFFLE(3, 1, 2, 0) };
+    __m256i packed =
+        _mm256_packs_epi32(_mm256_shuffle_epi32((__m256i)first, ORDER), _mm256_shuffle_epi32((__m256i)second, ORDER));
+    _mm256_storeu_si256((void *)to, _mm256_permute4x64_epi64(packed, ORDER));
 }
 
-/* vpmaddubsw sums pairs of products in 16 bits. Narrow weights leave room to add several such sums before widening
- * them. Whole bytes would saturate even one, so they are centred and their signs moved over to the inputs. */
-typedef struct {
-    __m256i narrow, wide;
-} dot_sum;
-
-ALWAYS_INLINE int dot_bias(uint32_t bits) {
-    return bits == 8 ? 128 : 0;
+ALWAYS_INLINE vi add_products(vi sums, vi a, vi b) {
+    sums += (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(sums)); /* keeps GCC from regrouping the additions, which spills the products */
+    return sums;
 }
 
-ALWAYS_INLINE void dot_add(dot_sum *sum, uint32_t bits, uint32_t quad, vu weights, vi inputs) {
-    __m256i centred = (__m256i)(weights ^ 0x80808080);
-    __m256i pairs = bits == 8
-                        ? _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)inputs, centred))
-                        : _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-    uint32_t run = bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1;
-    sum->narrow = quad % run ? _mm256_add_epi16(sum->narrow, pairs) : pairs;
-    __asm__("" : "+x"(sum->narrow)); /* keeps GCC from regrouping the additions, which spills the products */
-    if (quad % run < run - 1) return;
-    __m256i widened = _mm256_madd_epi16(sum->narrow, _mm256_set1_epi16(1));
-    sum->wide = quad < run ? widened : _mm256_add_epi32(sum->wide, widened);
-    __asm__("" : "+x"(sum->wide));
-}
-
-ALWAYS_INLINE vi dot_total(dot_sum sum) {
-    return (vi)sum.wide;
+/* Interleaving joins the two bytes of each entry, and takes them from one half of 16 bytes: so the even columns are
+ * gathered in the first half, and the odd ones in the second. */
+ALWAYS_INLINE quad_pairs look_up(const short_table *table, vu quad) {
+    static const uint8_t evens_first[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+    __m256i codes = _mm256_shuffle_epi8((__m256i)quad, in_both_halves(evens_first));
+    __m256i low = _mm256_shuffle_epi8(in_both_halves(table->low_bytes), codes);
+    __m256i high = _mm256_shuffle_epi8(in_both_halves(table->high_bytes), codes);
+    return (quad_pairs){{(vi)_mm256_unpacklo_epi8(low, high), (vi)_mm256_unpackhi_epi8(low, high)}};
 }

@@ -1,4 +1,4 @@
-/* Any CPU: 16-byte vectors, which the compiler maps to SSE2 or NEON. See simd.h. */
+/* Any x86-64 or AArch64 CPU: SSE2 or NEON, which each of them has. See simd.h. */
 #pragma once
 
 #define VECTOR_BYTES 16
@@ -7,6 +7,12 @@
 
 #include "common/half.h"
 #include "runtime/cpu/simd.h"
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+#else
+#include <arm_neon.h>
+#endif
 
 enum { INTEGER_TILE = 2, FLOAT_TILE = 3 };
 
@@ -26,40 +32,29 @@ ALWAYS_INLINE half_lanes vf_to_f16(vf value) {
     return (half_lanes){f16_of_float(value[0]), f16_of_float(value[1]), f16_of_float(value[2]), f16_of_float(value[3])};
 }
 
-ALWAYS_INLINE void vi_store_bytes(int8_t *to, vi values) {
-    for (int lane = 0; lane < LANES; lane++)
-        to[lane] = (int8_t)values[lane];
-}
-
-ALWAYS_INLINE vu vu_look_up(const uint8_t table[16], vu codes) {
-    uint8_t bytes[VECTOR_BYTES];
-    memcpy(bytes, &codes, sizeof bytes);
-    UNROLLED for (size_t i = 0; i < sizeof bytes; i++) {
-        bytes[i] = table[bytes[i]];
+ALWAYS_INLINE void store_quads(int16_t *to, vi first, vi second) {
+    UNROLLED for (int i = 0; i < LANES; i++) {
+        to[i] = (int16_t)first[i / 2 + i % 2 * 2];
+        to[LANES + i] = (int16_t)second[i / 2 + i % 2 * 2];
     }
-    return vu_load(bytes);
 }
 
-typedef vi dot_sum;
-typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
-typedef uint16_t unsigned_shorts __attribute__((vector_size(VECTOR_BYTES)));
-
-ALWAYS_INLINE int dot_bias(uint32_t bits) {
-    (void)bits;
-    return 0;
+/* The one operation that the compiler's own vectors cannot express. */
+ALWAYS_INLINE vi add_products(vi sums, vi a, vi b) {
+#ifdef __x86_64__
+    return sums + (vi)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+    int16x8_t first = (int16x8_t)a, second = (int16x8_t)b;
+    return sums + (vi)vpaddq_s32(vmull_s16(vget_low_s16(first), vget_low_s16(second)), vmull_high_s16(first, second));
+#endif
 }
 
-ALWAYS_INLINE vi add_pairs(shorts products) {
-    return ((vi)((vu)products << 16) >> 16) + ((vi)products >> 16);
-}
-
-ALWAYS_INLINE void dot_add(dot_sum *sum, uint32_t bits, uint32_t quad, vu weights, vi inputs) {
-    shorts even = (shorts)(weights & 0x00ff00ff) * ((shorts)((unsigned_shorts)inputs << 8) >> 8);
-    shorts odd = (shorts)((unsigned_shorts)weights >> 8) * ((shorts)inputs >> 8);
-    vi products = bits < 8 ? add_pairs(even + odd) : add_pairs(even) + add_pairs(odd);
-    *sum = quad ? *sum + products : products;
-}
-
-ALWAYS_INLINE vi dot_total(dot_sum sum) {
-    return sum;
+ALWAYS_INLINE quad_pairs look_up(const short_table *table, vu quad) {
+    quad_pairs codes = split_bytes(quad);
+    shorts even = (shorts)codes.pairs[0], odd = (shorts)codes.pairs[1];
+    for (int i = 0; i < 2 * LANES; i++) {
+        even[i] = (uint16_t)table->entries[even[i]];
+        odd[i] = (uint16_t)table->entries[odd[i]];
+    }
+    return (quad_pairs){{(vi)even, (vi)odd}};
 }

@@ -90,22 +90,16 @@ typedef struct {
     double value, bound;
 } bounded;
 
-/* Float weights allow an error of 2^-14 of the sum's scale. Quantized ones allow
- * eight deviations of 8-bit inputs, judged by the mean input so that outliers get far less; and a table may be rounded
- * to 8 bits. */
+/* Errors are judged against the largest weight times the input's length. Float weights allow 2^-14 of that; quantized
+ * ones 2^-9, which leaves room for both factors to be rounded to 11 bits, as f16 does. */
 static bounded bound_product(const matrix_layout *layout, const float *weights, const double *x) {
-    double value = 0, weight_squares = 0, weight_peak = 0, x_squares = 0, x_mean = 0;
+    double value = 0, weight_peak = 0, x_squares = 0;
     for (size_t i = 0; i < layout->columns; i++) {
         value += weights[i] * x[i];
-        weight_squares += weights[i] * weights[i];
         weight_peak = fmax(weight_peak, fabsf(weights[i]));
         x_squares += x[i] * x[i];
-        x_mean += fabs(x[i]) / layout->columns;
     }
-    double scale = weight_peak * sqrt(x_squares);
-    if (encoding_is_float(layout->encoding)) return (bounded){value, 0x1p-14 * scale};
-    return (bounded){value, 0.06 * sqrt(weight_squares) * x_mean +
-                                (layout->encoding.codes == CODES_TABLE ? 0x1p-7 : 0x1p-11) * scale};
+    return (bounded){value, (encoding_is_float(layout->encoding) ? 0x1p-14 : 0x1p-9) * weight_peak * sqrt(x_squares)};
 }
 
 static double *bound_projection(rig *both, const projection *what, const float *in, size_t tokens, size_t width) {

@@ -3,12 +3,10 @@
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #define SIMDE_NO_NATIVE
-#include <simde/x86/avx512/broadcast.h>
-#include <simde/x86/avx512/cvts.h>
-#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/max.h>
-#include <simde/x86/avx512/setzero.h>
-#include <simde/x86/avx512/shuffle.h>
+#include <simde/x86/avx512/permutex2var.h>
+#include <simde/x86/avx512/permutexvar.h>
 
 #include "common/half.h"
 
