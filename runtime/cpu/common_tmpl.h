@@ -8,7 +8,7 @@
 
 enum {
     STRIPS = PANEL_ROWS / LANES, /* the vectors of a line */
-    PREFETCH_BYTES = 2048,       /* ahead of the weights being read: hardware prefetch stops at each page */
+    PREFETCH_BYTES = 3072,       /* ahead of the weights being read: hardware prefetch stops at each page */
 };
 
 /* Runs `call` with `name` declared as a constant equal to `value`, which lies in 1 to `most`. Each value gets its own

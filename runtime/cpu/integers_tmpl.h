@@ -142,7 +142,8 @@ ALWAYS_INLINE void add_tile(uint32_t tokens, const unpacked_stretch *weights, co
         for (size_t quad = first; quad < end; quad++) {
             /* The next tile's inputs, which follow these, are fetched at the pace at which these are used. */
             prefetch_range((const uint8_t *)(inputs + tokens) + quad * quad_share, quad_share);
-            UNROLLED for (size_t pair = 2 * quad; pair < 2 * quad + 2; pair++) {
+            UNROLLED for (size_t odd = 0; odd < 2; odd++) {
+                size_t pair = 2 * quad + odd;
                 UNROLLED for (size_t t = 0; t < tokens; t++) {
                     vi both = vi_all_pairs(inputs[t].codes + 2 * pair);
                     UNROLLED for (size_t s = 0; s < STRIPS; s++) {
