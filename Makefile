@@ -5,22 +5,24 @@ PREFIX ?= /usr/local
 CFLAGS ?= -O2 -g
 NVCC   ?= $(shell command -v nvcc)
 JOBS   ?= $(shell nproc)
-MAKEFLAGS += -j$(JOBS) --no-print-directory
+MAKEFLAGS += $(if $(filter 0,$(MAKELEVEL)),-j$(JOBS)) --no-print-directory
 
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wundef -Wvla -Wcast-qual $(if $(WERROR),-Werror)
 C_WARNINGS := $(WARNINGS) -Wstrict-prototypes -Wmissing-prototypes
-# Without contraction, packing and decoding round alike on every machine. The kernels turn it back on.
+# SPEC.md rounds each product and each sum by itself. Only the kernels turn contraction back on.
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno -fno-trapping-math
 COMPILE = $(CC) $(LANGUAGE) $(C_WARNINGS) $(CPPFLAGS) $(CFLAGS) $(EXTRA_FLAGS) -MMD -MP
 LIBRARIES := -Wl,--as-needed -lcjson -lzstd -lxxhash -lpcre2-8 -lutf8proc -ledit -lm
 LINK = $(CC) -fopenmp $(CFLAGS) $(LDFLAGS)
 
+announce = @mkdir -p $(@D); echo "  $(1) $@"
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
 sources = $(filter-out %_main.c %_tmpl.c,$(wildcard $(addsuffix /*.c,$(1))))
 
-.PHONY: all deps install clean
-.SECONDARY:
+.PHONY: all deps demo install clean
+$(V).SILENT: # make V=1 shows the commands
 .DELETE_ON_ERROR:
+.SUFFIXES:
 
 PROGRAMS := $(addprefix $(BUILD)/bin/,qpack qrun qinfo)
 
@@ -35,15 +37,15 @@ KERNEL_FLAGS := -ffp-contract=fast
 KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/obj/runtime/cpu/kernels_%.o)
 
 $(KERNEL_OBJECTS): $(BUILD)/obj/runtime/cpu/kernels_%.o: runtime/cpu/kernels_tmpl.c
-	@mkdir -p $(@D)
+	$(call announce,CC)
 	$(COMPILE) $(KERNEL_FLAGS) $(ISA_FLAGS_$*) -DSIMD_HEADER='"runtime/cpu/simd_$*.h"' -c $< -o $@
 
 $(BUILD)/obj/%.o: %.c
-	@mkdir -p $(@D)
+	$(call announce,CC)
 	$(COMPILE) -c $< -o $@
 
 # Defines CUDA_OBJECTS and CUDA_LIBRARIES: the back end, or its stub without nvcc.
--include runtime/cuda/cuda.mk
+include runtime/cuda/cuda.mk
 
 # One archive a layer. Each list below holds a layer and those under it, in link order.
 COMMON   := $(BUILD)/lib/common.a
@@ -53,7 +55,7 @@ QUANTIZE := $(BUILD)/lib/quantize.a $(RUNTIME)
 
 $(BUILD)/lib/common.a: $(call objects,$(call sources,common))
 $(BUILD)/lib/format.a: $(call objects,$(call sources,format))
-$(BUILD)/lib/runtime.a: $(call objects,$(call sources,runtime runtime/cli runtime/cpu runtime/template runtime/tokenizer))
+$(BUILD)/lib/runtime.a: $(call objects,$(call sources,runtime runtime/cpu runtime/template runtime/tokenizer))
 $(BUILD)/lib/runtime.a: $(KERNEL_OBJECTS)
 $(BUILD)/lib/quantize.a: $(call objects,$(call sources,quantize))
 
@@ -62,14 +64,56 @@ $(BUILD)/lib/%.a:
 	@rm -f $@
 	$(AR) rcs $@ $^
 
+QRUN_OBJECTS := $(call objects,$(wildcard runtime/cli/*.c))
+
 $(BUILD)/bin/qpack: $(call objects,quantize/qpack_main.c) $(QUANTIZE)
 $(BUILD)/bin/qinfo: $(call objects,format/qinfo_main.c) $(FORMAT)
-$(BUILD)/bin/qrun: $(call objects,runtime/cli/qrun_main.c) $(CUDA_OBJECTS) $(RUNTIME)
+$(BUILD)/bin/qrun: $(QRUN_OBJECTS) $(CUDA_OBJECTS) $(RUNTIME)
 $(BUILD)/bin/qrun: LIBRARIES += $(CUDA_LIBRARIES)
 
-$(PROGRAMS):
+# Links qrun again when nvcc comes or goes.
+$(BUILD)/bin/qrun: $(BUILD)/obj/$(if $(NVCC),cuda,cpu).back-end
+$(BUILD)/obj/%.back-end:
 	@mkdir -p $(@D)
+	rm -f $(@D)/*.back-end
+	touch $@
+
+$(PROGRAMS):
+	$(call announce,LINK)
 	$(LINK) $(filter %.o %.a,$^) $(LIBRARIES) -o $@
+
+BUILD_PACKAGES := gcc libc6-dev libcjson-dev libedit-dev libpcre2-dev libutf8proc-dev libxxhash-dev libzstd-dev
+TEST_PACKAGES := g++ libcmocka-dev libsimde-dev
+APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
+
+define install_missing
+	@command -v dpkg-query >/dev/null || { echo "Without apt, install what Debian calls: $(1)"; exit; }; \
+	missing=$$(for name in $(1); do \
+	    dpkg-query -W -f '$${Status}' $$name 2>/dev/null | grep -q 'ok installed' || echo $$name; done | xargs); \
+	[ -n "$$missing" ] || { echo "No package is missing."; exit; }; \
+	echo "Installing $$missing"; $(APT) update && $(APT) install --no-install-recommends $$missing >/dev/null
+endef
+
+deps:
+	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES))
+
+HF_ENDPOINT ?= https://huggingface.co
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_FOLDER := $(BUILD)/$(notdir $(DEMO_MODEL))
+DEMO_FILES := config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json
+DEMO_PROMPT := What is the capital of France, and what is it famous for?
+
+$(DEMO_FOLDER)/%:
+	$(call announce,DOWNLOAD)
+	curl --fail --silent --show-error --location --retry 3 -o $@.partial $(HF_ENDPOINT)/$(DEMO_MODEL)/resolve/main/$*
+	mv $@.partial $@
+
+demo:
+	$(call install_missing,$(BUILD_PACKAGES) ca-certificates curl)
+	$(MAKE) all $(addprefix $(DEMO_FOLDER)/,$(DEMO_FILES))
+	$(BUILD)/bin/qpack $(DEMO_FOLDER) $(BUILD)/smol.qm
+	printf '\n> %s\n' '$(DEMO_PROMPT)'
+	$(BUILD)/bin/qrun $(BUILD)/smol.qm --prompt '$(DEMO_PROMPT)' --max-new-tokens 120
 
 install: $(PROGRAMS)
 	install -D -t "$(DESTDIR)$(PREFIX)/bin" $^

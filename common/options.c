@@ -98,7 +98,7 @@ void command_line_parse(command_line *line, int argc, char **argv) {
         longs[2 + i] =
             (struct option){entry->name, entry->flag ? no_argument : required_argument, NULL, FIRST_CODE + i};
         if (!entry->letter) continue;
-        by_code[(int)entry->letter] = entry;
+        by_code[entry->letter] = entry;
         snprintf(shorts + strlen(shorts), 3, "%c%s", entry->letter, entry->flag ? "" : ":");
     }
     size_t operands = 0;

@@ -16,7 +16,7 @@ typedef struct {
 /* Exactly one of the targets is set. A target keeps its value unless the option is given. */
 typedef struct {
     const char *name;
-    char letter;       /* or 0 */
+    int letter;        /* or 0 */
     const char *value; /* what --help calls it; for a choice, the words with | between them */
     const char *help;
     bool *flag;

@@ -25,22 +25,26 @@ ALWAYS_INLINE uint16_t half_at(const void *elements, size_t index) {
     return half;
 }
 
-VECTORIZED static void widen_halves(code_kind codes, const void *restrict elements, size_t count,
-                                    float *restrict values) {
-    if (codes == CODES_BF16) {
+ALWAYS_INLINE void widen_halves(float (*widen)(uint16_t), const void *restrict elements, size_t count,
+                                float *restrict values) {
 #pragma omp simd
-        for (size_t i = 0; i < count; i++)
-            values[i] = float_of_bf16(half_at(elements, i));
-    } else {
-#pragma omp simd
-        for (size_t i = 0; i < count; i++)
-            values[i] = float_of_f16(half_at(elements, i));
-    }
+    for (size_t i = 0; i < count; i++)
+        values[i] = widen(half_at(elements, i));
+}
+
+VECTORIZED static void widen_bf16(const void *elements, size_t count, float *values) {
+    widen_halves(float_of_bf16, elements, count, values);
+}
+
+VECTORIZED static void widen_f16(const void *elements, size_t count, float *values) {
+    widen_halves(float_of_f16, elements, count, values);
 }
 
 void dtype_to_floats(const dtype *type, const void *elements, size_t count, float *values) {
     if (type->codes == CODES_F32)
         memcpy(values, elements, count * sizeof *values);
+    else if (type->codes == CODES_BF16)
+        widen_bf16(elements, count, values);
     else
-        widen_halves(type->codes, elements, count, values);
+        widen_f16(elements, count, values);
 }

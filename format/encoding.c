@@ -38,6 +38,7 @@ static bool check_encoding(encoding stored, qerror *err) {
         return fail(err, "%s codes cannot have %" PRIu32 " bits", codes, stored.bits);
     if (encoding_is_float(stored) != (stored.scales == SCALES_NONE))
         return fail(err, "%s codes cannot have scales of the kind %s", codes, scale_kind_names[stored.scales]);
+    if (encoding_is_float(stored) && stored.group) return fail(err, "%s codes cannot have groups", codes);
     if (stored.group % BLOCK_COLUMNS || stored.group > MAX_MATRIX_SIDE)
         return fail(err, "a group of %" PRIu32 " columns is not a multiple of 32 up to 2^24", stored.group);
     return true;

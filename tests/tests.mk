@@ -1,26 +1,74 @@
-# Tests, checks and benchmarks. Included by the Makefile.
+# Tests, checks and benchmarks (docs/development.md). Included by the Makefile.
 
 SUPPORT := $(BUILD)/lib/support.a
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/test_*.c))
+TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/*.c))
 
 $(SUPPORT): $(call objects,$(call sources,tests/support))
 
-$(UNIT_TESTS): $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(SUPPORT) $(QUANTIZE)
-	@mkdir -p $(@D)
+$(UNIT_TESTS) $(TOOLS): $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(SUPPORT) $(QUANTIZE)
+	$(call announce,LINK)
 	$(LINK) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -lcmocka -o $@
-
-TOOLS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/*.c))
-
-$(TOOLS): $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(SUPPORT) $(QUANTIZE)
-	@mkdir -p $(@D)
-	$(LINK) $^ $(LIBRARIES) -lcmocka -o $@
 
 # Emulated vectors are too wide to inline and unroll in reasonable time.
 $(BUILD)/tests/unit/test_cpu: $(BUILD)/obj/tests/kernels_emulated.o
 $(BUILD)/obj/tests/kernels_emulated.o: runtime/cpu/kernels_tmpl.c
-	@mkdir -p $(@D)
+	$(call announce,CC)
 	$(COMPILE) -O1 -g0 -Wno-psabi -DSIMD_HEADER='"runtime/cpu/simd_avx512.h"' \
 	    -DAVX512_INTRINSICS='"tests/support/emulated_avx512.h"' -DALWAYS_INLINE='static inline' -DUNROLLED= -c $< -o $@
 
-# Adds the CUDA kernels' tests on the host stand-in to CUDA_TESTS, and the target gpu-bundle.
--include tests/cuda/cuda.mk
+# Defines STANDIN_TESTS, which run the CUDA kernels on the host, and the target gpu-bundle.
+include tests/cuda/cuda.mk
+
+.PHONY: test test-reference bench lint format
+
+export QPACK_BUILD := $(BUILD)
+
+test: deps
+	$(MAKE) all $(UNIT_TESTS) $(STANDIN_TESTS)
+	tests/run.sh $(UNIT_TESTS) $(STANDIN_TESTS)
+
+# One Python environment, to which each target adds what it needs.
+VENV ?= $(BUILD)/venv
+PYTHON_PACKAGES := python3 python3-venv
+
+$(VENV)/bin/pip:
+	python3 -m venv $(VENV)
+
+$(VENV)/%.installed: tests/requirements/%.txt | $(VENV)/bin/pip
+	$(call announce,PIP)
+	$(VENV)/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
+
+test-reference:
+	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES))
+	$(MAKE) all $(TOOLS) $(VENV)/reference.installed
+	$(VENV)/bin/pytest --quiet tests/reference $(PYTEST_FLAGS)
+
+LLAMA_CPP ?= $(BUILD)/llama.cpp/bin
+
+$(BUILD)/llama.cpp/bin/llama-bench: | $(VENV)/bench.installed
+	tests/bench/build_llama_cpp.sh $(VENV) $(BUILD)/llama.cpp
+
+bench:
+	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) binutils cmake)
+	$(MAKE) all $(TOOLS) $(VENV)/bench.installed $(LLAMA_CPP)/llama-bench
+	PYTHONPATH=tests/pylib $(VENV)/bin/python tests/bench/bench.py --build $(BUILD) --llama-cpp $(LLAMA_CPP) $(BENCH_FLAGS)
+
+source_files = $(sort $(shell find common format quantize runtime tests -type f \( $(1:%=-name '*.%' -o) -false \)))
+TIDY_TARGETS = $(addprefix tidy/,$(call source_files,c))
+TIDY_FLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp $(TIDY_FLAGS_CUDA) -DSIMD_HEADER='"runtime/cpu/simd_portable.h"'
+
+tidy/%:
+	clang-tidy --quiet $* -- $(TIDY_FLAGS) 2>/dev/null
+
+lint:
+	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) clang-format clang-tidy libomp-dev)
+	clang-format --dry-run -Werror $(call source_files,c h cu cuh cpp)
+	$(MAKE) $(VENV)/lint.installed $(TIDY_TARGETS)
+	$(VENV)/bin/ruff check tests
+	$(VENV)/bin/ruff format --check tests
+
+format: $(VENV)/lint.installed
+	clang-format -i $(call source_files,c h cu cuh cpp)
+	$(VENV)/bin/ruff format tests

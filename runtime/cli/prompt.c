@@ -41,14 +41,14 @@ bool read_prompt_text(const qrun_arguments *args, buffer *text, qerror *err) {
 }
 
 /* Also takes the array that --tokenize prints. */
-static bool parse_ids(const char *list, token_list *tokens, qerror *err) {
+static bool parse_ids(const char *list, uint32_t vocabulary, token_list *tokens, qerror *err) {
     const char *const separators = "[], \t\r\n";
     for (const char *at = list + strspn(list, separators); *at; at += strspn(at, separators)) {
         char *end;
         long long id = strtoll(at, &end, 10);
-        if (!isdigit((unsigned char)*at) || id > INT32_MAX || (*end && !strchr(separators, *end)))
-            return fail(err, "--tokens: expected ids with commas between them, found \"%.*s\"",
-                        (int)strcspn(at, separators), at);
+        if (!isdigit((unsigned char)*at) || id >= vocabulary || (*end && !strchr(separators, *end)))
+            return fail(err, "--tokens: expected ids from 0 to %u with commas between them, found \"%.*s\"",
+                        vocabulary - 1, (int)strcspn(at, separators), at);
         token_list_append(tokens, (int32_t)id);
         at = end;
     }
@@ -56,7 +56,7 @@ static bool parse_ids(const char *list, token_list *tokens, qerror *err) {
 }
 
 bool read_prompt_tokens(qrun *run, token_list *tokens, qerror *err) {
-    if (run->args->token_ids) return parse_ids(run->args->token_ids, tokens, err);
+    if (run->args->token_ids) return parse_ids(run->args->token_ids, run->model.network.shape.vocabulary, tokens, err);
     buffer text = {0};
     bool ok = load_tokenizer(run, err) && read_prompt_text(run->args, &text, err);
     if (ok && run->chat.template) chat_add(&run->chat, "user", text.data);

@@ -23,6 +23,7 @@ typedef struct {
     tokenizer *tokenizer; /* NULL until load_tokenizer() */
     chat chat;            /* its template is NULL unless prompts go through one */
     session *session;     /* NULL until start_session() */
+    char *announced;      /* the description of its device, as last printed */
     double started;
 } qrun;
 
@@ -31,6 +32,7 @@ bool load_tokenizer(qrun *run, qerror *err);
 
 /* Chooses the device, and says on stderr which it is. */
 bool start_session(qrun *run, qerror *err);
+void end_session(qrun *run);
 uint32_t context_of(const qrun *run);
 
 /* The text of --prompt, -f or stdin. */

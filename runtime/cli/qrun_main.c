@@ -129,7 +129,7 @@ int main(int argc, char **argv) {
     qerror err;
     qrun run = {.args = &args, .started = clock_seconds()};
     bool ok = model_open(&run.model, line.operands[0], &err) && chosen.run(&run, &err);
-    session_close(run.session);
+    end_session(&run);
     chat_close(&run.chat);
     tokenizer_close(run.tokenizer);
     model_close(&run.model);

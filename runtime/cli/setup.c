@@ -1,6 +1,8 @@
 /* Loads what a command needs of the model, and no more. */
+#include "common/memory.h"
 #include "runtime/cli/qrun.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 bool load_tokenizer(qrun *run, qerror *err) {
@@ -38,7 +40,17 @@ bool start_session(qrun *run, qerror *err) {
     run->session = session_open(&run->model, &options, err);
     if (!run->session) return false;
     const backend *device = session_backend(run->session);
+    run->announced = must_format("%s", device->description);
     fprintf(stderr, "device: %s (%s)%s%s\n", device->device, device->description, *no_gpu.message ? "; " : "",
             no_gpu.message);
     return true;
+}
+
+/* A back end learns only on first need that an optional library is missing. */
+void end_session(qrun *run) {
+    const backend *device = run->session ? session_backend(run->session) : NULL;
+    if (device && strcmp(run->announced, device->description) != 0)
+        fprintf(stderr, "device: %s (%s)\n", device->device, device->description);
+    free(run->announced);
+    session_close(run->session);
 }

@@ -14,7 +14,7 @@ enum {
 /* Runs `call` with `name` declared as a constant equal to `value`, which lies in 1 to `most`. Each value gets its own
  * copy of an inlined function, in which the loops over it unroll and its arrays become registers. */
 #define WITH_CONSTANT(name, value, most, call) \
-    UNROLLED for (uint32_t name = 1; (name) <= (most); (name)++) { \
+    UNROLLED for (uint32_t(name) = 1; (name) <= (most); (name)++) { \
         if ((name) == (value)) call; \
     }
 

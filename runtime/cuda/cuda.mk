@@ -25,6 +25,6 @@ NVCC_WARNINGS := -Xcompiler -Wall,-Wextra -Xptxas -warn-spills $(if $(WERROR),-W
 $(CUDA_OBJECTS): EXTRA_FLAGS += $(CUDA_INCLUDES)
 
 $(BUILD)/obj/%.o: %.cu
-	@mkdir -p $(@D)
+	$(call announce,NVCC)
 	$(NVCC) $(NVCC_LANGUAGE) $(NVCC_WARNINGS) $(CUDA_TARGETS) $(NVCCFLAGS) -MMD -MP -c $< -o $@
 endif

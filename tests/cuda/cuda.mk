@@ -20,11 +20,11 @@ $(STANDIN_MACHINE): $(STANDIN)/obj/%.o: %.cpp
 # The back end is compiled twice for it: checked, for the tests, and fast, for real models.
 define standin_flavor
 $(STANDIN)/$(1)/%.o: %.c
-	@mkdir -p $$(@D)
+	$$(call announce,CC)
 	$$(COMPILE) -I$(STANDIN_HEADERS) $(2) -c $$< -o $$@
 
 $(STANDIN)/$(1)/%.o: %.cu
-	@mkdir -p $$(@D)
+	$$(call announce,CC)
 	$$(STANDIN_CXX) $(2) -c $$< -o $$@
 endef
 $(eval $(call standin_flavor,checked,-O1 -g1 $$(STANDIN_SANITIZERS)))
@@ -33,20 +33,19 @@ $(eval $(call standin_flavor,fast,-O2))
 on_standin = $(patsubst %,$(STANDIN)/$(1)/%.o,$(basename $(CUDA_SOURCES))) $(STANDIN_MACHINE)
 
 STANDIN_TESTS := $(patsubst %,$(BUILD)/%,$(basename $(wildcard tests/cuda/test_*.c tests/cuda/test_*.cu)))
-CUDA_TESTS += $(STANDIN_TESTS)
 
 $(STANDIN_TESTS): $(BUILD)/%: $(STANDIN)/checked/%.o $(call on_standin,checked) $(SUPPORT) $(QUANTIZE)
 	@mkdir -p $(@D)
 	$(STANDIN_LINK) $(STANDIN_SANITIZERS) -lcmocka -o $@
 
-$(STANDIN)/bin/qrun: $(call objects,runtime/cli/qrun_main.c) $(call on_standin,fast) $(RUNTIME)
+$(STANDIN)/bin/qrun: $(QRUN_OBJECTS) $(call on_standin,fast) $(RUNTIME)
 	@mkdir -p $(@D)
 	$(STANDIN_LINK) -o $@
 
 .PHONY: test-cuda qrun-standin gpu-bundle
 
 test-cuda: $(STANDIN_TESTS)
-	@for test in $^; do $$test || exit; done
+	tests/run.sh $^
 
 qrun-standin: $(STANDIN)/bin/qrun
 

@@ -6,9 +6,9 @@ import torch
 from hqq.core.quantize import Quantizer
 from safetensors.torch import load_file
 from torchao.quantization import Int8WeightOnlyConfig, PerGroup, PerRow, quantize_
+from torchao.quantization.utils import get_groupwise_affine_qparams as tinygemm_parameters
 from torchao.quantization.utils import groupwise_affine_dequantize_tensor_from_qparams as tinygemm_decode
 from torchao.quantization.utils import groupwise_affine_quantize_tensor_from_qparams as tinygemm_encode
-from torchao.quantization.utils import get_groupwise_affine_qparams as tinygemm_parameters
 
 LAYERS = {"smollm2": ("layers.0.", "layers.11.", "layers.29."), "gpt2": ("h.0.", "h.3.", "h.11.")}
 

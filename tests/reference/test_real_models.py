@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 MODELS = ["smollm2", "gpt2"]
 SCHEMES = ["none", "bf16", "f16", "int8wo", "int8wo-32", "int4wo-32", "int4wo-128", "int4wo-64-hqq", "nf4"]
 TEXT = (Path(__file__).parents[1] / "data/sample.txt").read_text()
-TOKENS = 320  # more than one batch
+TOKENS = 270  # more than one batch
 
 torch.set_grad_enabled(False)
 
@@ -42,19 +42,22 @@ def packed(programs, real_model, tmp_path_factory):
 def check_kl(programs, source, rules, folder, runs):
     programs.pack(source, folder / "model.qm", rules)
     exported = programs.export(folder / "model.qm", folder / "exported")
-    tokens = AutoTokenizer.from_pretrained(exported)(TEXT).input_ids[:TOKENS]
-    truth = load(exported)(torch.tensor([tokens])).logits[0]
-    for label, flags, environment in runs:
-        kl = mean_kl(truth, programs.logits(folder / "model.qm", tokens, *flags, env=os.environ | environment))
-        print(f"KL {label}: {kl:.2g}")
-        assert kl < (1e-4 if rules == "none" else 2e-3), label
+    tokenizer, model = AutoTokenizer.from_pretrained(exported), load(exported)
+    # A short chat is the harder case: the rounding of its first few tokens weighs most.
+    chat = programs.json("qrun", folder / "model.qm", "--tokenize", "-p", "What is the capital of France?")
+    for tokens in (tokenizer(TEXT).input_ids[:TOKENS], chat):
+        truth = model(torch.tensor([tokens])).logits[0]
+        for label, flags, environment in runs:
+            kl = mean_kl(truth, programs.logits(folder / "model.qm", tokens, *flags, env=os.environ | environment))
+            print(f"KL of {len(tokens)} tokens {label}: {kl:.1e}")
+            assert kl < (1e-4 if rules == "none" else 2e-3), label
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("name", MODELS)
 def test_kl_bound(programs, real_model, tmp_path, name, scheme):
     runs = [("in prefill", [], {}), ("step by step", ["--step"], {})]
-    if scheme in ("none", "nf4"):
+    if scheme in ("none", "int4wo-128"):
         runs.append(("on the portable kernels", ["--device", "cpu"], {"QRUN_ISA": "portable"}))
     check_kl(programs, real_model(name), scheme, tmp_path, runs)
 

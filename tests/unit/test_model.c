@@ -1,0 +1,124 @@
+/* The importer and the forward pass against logits recorded from transformers, and what a session refuses. */
+#include "tests/support/check.h"
+#include "tests/support/model_checks.h"
+#include "tests/support/reference_backend.h"
+#include "tests/support/scratch.h"
+
+#include <math.h>
+
+enum { RECORDED_EVERY = 21, RECORDED_ROWS = DIV_UP(TINY_PROMPT_TOKENS, RECORDED_EVERY) };
+
+static const char *pack_exactly(tiny_model *tiny, size_t shards) {
+    qerror err;
+    static int serial;
+    const char *folder = tiny_model_save(tiny, scratch_path("model-%d", serial++), shards);
+    assert_ok(pack_with_rules(folder, "{}", scratch_path("model.qm"), &err));
+    return scratch_path("model.qm");
+}
+
+static void expect_recorded(tiny_kind kind, const char *path, backend_opener *open, uint32_t prefill) {
+    char *name = must_format("tests/data/logits/%s.f32", tiny_names[kind]);
+    buffer file = read_file(name);
+    assert_int_equal(file.size, RECORDED_ROWS * TINY_VOCABULARY * sizeof(float));
+    const float *recorded = (const void *)file.data;
+    float *logits = tiny_logits(open, path, CACHE_F32, prefill, TINY_PROMPT_TOKENS);
+    for (size_t i = 0; i < RECORDED_ROWS * TINY_VOCABULARY; i++) {
+        float got = logits[i / TINY_VOCABULARY * RECORDED_EVERY * TINY_VOCABULARY + i % TINY_VOCABULARY];
+        assert_that(fabsf(got - recorded[i]) <= 2e-4, "%s: logit %zu is %g, not %g", name, i, got, recorded[i]);
+    }
+    free(logits);
+    free(name);
+    buffer_free(&file);
+}
+
+TEST(every_family_matches_transformers) {
+    for (tiny_kind kind = 0; kind < TINY_KINDS; kind++) {
+        const char *path = pack_exactly(tiny_model_make(kind), 1);
+        expect_recorded(kind, path, reference_backend_open, TINY_PROMPT_TOKENS);
+        expect_recorded(kind, path, cpu_backend_open, TINY_PROMPT_TOKENS);
+        expect_recorded(kind, path, cpu_backend_open, 0);
+    }
+}
+
+TEST(shards_and_the_new_config_spelling_change_nothing) {
+    tiny_model *tiny = tiny_model_make(TINY_LLAMA);
+    tiny_model_set(tiny, "rope_scaling", "null");
+    tiny_model_set(tiny, "rope_theta", "null");
+    tiny_model_set(tiny, "rope_parameters",
+                   "{\"rope_type\": \"llama3\", \"rope_theta\": 500, \"factor\": 8, \"low_freq_factor\": 1,"
+                   "\"high_freq_factor\": 4, \"original_max_position_embeddings\": 64}");
+    tiny_model_set(tiny, "sliding_window", "4");
+    tiny_model_add(tiny, "model.layers.0.self_attn.rotary_emb.inv_freq", "F32", shape_of(6, 0, 0), 0, 1);
+    expect_recorded(TINY_LLAMA, pack_exactly(tiny, 3), cpu_backend_open, 100);
+}
+
+TEST(the_base_prefix_is_optional) {
+    tiny_model *tiny = tiny_model_make(TINY_GPT2);
+    for (size_t i = 0; i < tiny->count; i++)
+        tiny->tensors[i].name = arena_format(&tiny->memory, "transformer.%s", tiny->tensors[i].name);
+    expect_recorded(TINY_GPT2, pack_exactly(tiny, 1), cpu_backend_open, 100);
+}
+
+TEST(a_tied_pair_may_be_saved_under_either_name_or_both) {
+    for (int keeps_both = 0; keeps_both < 2; keeps_both++) {
+        tiny_model *tiny = tiny_model_make(TINY_TIED_LLAMA);
+        tiny_tensor *head = &tiny->tensors[keeps_both ? tiny->count++ : 0];
+        *head = *tiny_model_find(tiny, "model.embed_tokens.weight");
+        head->name = "lm_head.weight";
+        expect_recorded(TINY_TIED_LLAMA, pack_exactly(tiny, 1), cpu_backend_open, 100);
+    }
+}
+
+TEST(scoring_only_the_last_tokens_gives_their_logits) {
+    qerror err;
+    const char *path = pack_exactly(tiny_model_make(TINY_LLAMA), 1);
+    float *all = tiny_logits(cpu_backend_open, path, CACHE_F32, 90, 90), last[70 * TINY_VOCABULARY];
+    int32_t tokens[TINY_PROMPT_TOKENS];
+    tiny_prompt(tokens);
+    model packed;
+    assert_ok(model_open(&packed, path, &err));
+    session *run = session_open(&packed, &(session_options){cpu_backend_open, 0, CACHE_F32}, &err);
+    assert_ok(run && session_feed(run, tokens + 50, 30, 0, NULL, &err));
+    session_rewind(run, 0);
+    assert_ok(session_feed(run, tokens, 9, 0, NULL, &err) && session_feed(run, tokens + 9, 81, 70, last, &err));
+    for (size_t i = 0; i < COUNT_OF(last); i++)
+        assert_true(fabsf(last[i] - all[20 * TINY_VOCABULARY + i]) <= 1e-4);
+    session_close(run);
+    model_close(&packed);
+    free(all);
+}
+
+TEST(a_session_refuses_what_it_cannot_compute) {
+    qerror err;
+    tiny_model *tiny = tiny_model_make(TINY_LLAMA);
+    tiny_model_find(tiny, "model.layers.1.self_attn.v_proj.bias")->values[3] = 1e6F;
+    model packed;
+    assert_ok(model_open(&packed, pack_exactly(tiny, 1), &err));
+    assert_fails(session_open(&packed, &(session_options){cpu_backend_open, 161, CACHE_F16}, &err),
+                 "more than the 160");
+    float logits[TINY_VOCABULARY];
+    for (cache_kind cache = 0; cache < CACHE_KINDS; cache++) {
+        session *run = session_open(&packed, &(session_options){cpu_backend_open, 3, cache}, &err);
+        assert_ok(run);
+        assert_fails(session_feed(run, (int32_t[]){1, 301}, 2, 1, logits, &err), "301 is outside");
+        assert_fails(session_feed(run, (int32_t[]){-1}, 1, 1, logits, &err), "-1 is outside");
+        assert_fails(session_feed(run, (int32_t[]){1, 2, 3, 4}, 4, 1, logits, &err),
+                     "4 tokens do not fit the context of 3");
+        if (cache == CACHE_F16) assert_fails(session_feed(run, (int32_t[]){1, 2}, 2, 1, logits, &err), "not finite");
+        if (cache == CACHE_F32) assert_ok(session_feed(run, (int32_t[]){1, 2}, 2, 1, logits, &err));
+        session_close(run);
+    }
+    model_close(&packed);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_family_matches_transformers),
+        cmocka_unit_test(shards_and_the_new_config_spelling_change_nothing),
+        cmocka_unit_test(the_base_prefix_is_optional),
+        cmocka_unit_test(a_tied_pair_may_be_saved_under_either_name_or_both),
+        cmocka_unit_test(scoring_only_the_last_tokens_gives_their_logits),
+        cmocka_unit_test(a_session_refuses_what_it_cannot_compute),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,271 @@
+/* The three programs as a shell sees them: arguments, streams and exit status. */
+#include "common/file.h"
+#include "tests/support/check.h"
+#include "tests/support/model_checks.h"
+#include "tests/support/scratch.h"
+
+#include <math.h>
+#include <sys/wait.h>
+
+enum { BEGIN = 256, END = 257 }; /* the special tokens; each byte is its own id */
+
+static buffer out, errors;
+static cJSON *result; /* `out`, if it is JSON */
+
+/* Runs a shell command in the scratch folder, with the programs on its path. */
+PRINTF_LIKE(2, 3) static void run(int expected_status, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    char *command = must_format_list(format, args);
+    va_end(args);
+    char *script =
+        must_format("PATH=$(realpath \"${QPACK_BUILD:-build}\")/bin:$PATH; cd '%s'; export CUDA_VISIBLE_DEVICES=;"
+                    "{ %s; } </dev/null >stdout 2>stderr",
+                    scratch_path("."), command);
+    int status = system(script); // NOLINT(cert-env33-c)
+    buffer_free(&out);
+    buffer_free(&errors);
+    cJSON_Delete(result);
+    out = read_file(scratch_path("stdout"));
+    errors = read_file(scratch_path("stderr"));
+    qerror not_json;
+    result = json_parse(out.data, out.size, &not_json);
+    assert_that(WEXITSTATUS(status) == expected_status, "%s ended with %d: %s", command, WEXITSTATUS(status),
+                errors.data);
+    free(script);
+    free(command);
+}
+
+static void expect_one_message(int status, const char *command, const char *part) {
+    run(status, "%s", command);
+    assert_contains(errors.data, part);
+    assert_that(!out.size && strchr(errors.data, '\n') == errors.data + errors.size - 1, "%s: %s", command,
+                errors.data);
+}
+
+static double number(const char *key) {
+    return cJSON_GetNumberValue(json_member(result, key));
+}
+
+static int length_of(const char *key) {
+    return cJSON_GetArraySize(json_member(result, key));
+}
+
+static int token_at(int index) {
+    return (int)cJSON_GetNumberValue(cJSON_GetArrayItem(json_member(result, "tokens"), index));
+}
+
+static void write_byte_tokenizer(const char *path) {
+    buffer text = {0};
+    buffer_append_text(&text, "{\"pre_tokenizer\": {\"type\": \"ByteLevel\", \"add_prefix_space\": false},"
+                              "\"decoder\": {\"type\": \"ByteLevel\"}, \"truncation\": {\"max_length\": 2},"
+                              "\"added_tokens\": [{\"id\": 256, \"content\": \"<b>\", \"special\": true},"
+                              "{\"id\": 257, \"content\": \"<e>\", \"special\": true}],"
+                              "\"model\": {\"type\": \"BPE\", \"merges\": [], \"vocab\": {");
+    for (unsigned byte = 0, moved = 256; byte < 256; byte++) {
+        bool is_printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+        buffer_printf(&text, "%s\"\\u%04x\": %u", byte ? "," : "", is_printable ? byte : moved++, byte);
+    }
+    buffer_append_text(&text, "}}}");
+    write_text(path, text.data);
+    buffer_free(&text);
+}
+
+static int make_models(void **state) {
+    (void)state;
+    tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("chat"), 1);
+    write_byte_tokenizer(scratch_path("chat/tokenizer.json"));
+    write_text(scratch_path("chat/tokenizer_config.json"),
+               "{\"bos_token\": {\"content\": \"<b>\"}, \"eos_token\": \"<e>\", \"chat_template\": \"{{ bos_token }}"
+               "{% for m in messages %}{{ m.role[0] + m.content + eos_token }}{% endfor %}a\"}");
+    tiny_model_save(tiny_model_make(TINY_GPT2), scratch_path("bare"), 1);
+    run(0, "qpack chat/ chat.qm && qpack bare bare.qm -q none");
+    return 0;
+}
+
+TEST(help_version_and_wrong_usage) {
+    static const char *const programs[] = {"qpack", "qrun", "qinfo"};
+    for (size_t i = 0; i < COUNT_OF(programs); i++) {
+        run(0, "%s --help", programs[i]);
+        assert_contains(out.data, "Examples:");
+        run(0, "%s --version", programs[i]);
+        assert_true(text_starts_with(out.data, programs[i]));
+        expect_one_message(2, programs[i], "is missing");
+    }
+    expect_one_message(2, "qpack chat x.qm -q int5wo", "did you mean");
+    expect_one_message(2, "qpack chat x.qm y.qm", "unexpected argument");
+    expect_one_message(2, "qrun chat.qm --promt x", "did you mean --prompt?");
+    expect_one_message(2, "qrun chat.qm -x", "unknown option -x");
+    expect_one_message(2, "qrun chat.qm -p", "needs a value");
+    expect_one_message(2, "qrun chat.qm -p x -n 1.5", "whole number");
+    expect_one_message(2, "qrun chat.qm -p x --top-p 2", "from 0 to 1");
+    expect_one_message(2, "qrun chat.qm -p x --device gpu", "auto|cpu|cuda");
+    expect_one_message(2, "qrun chat.qm -p x --tokens 1", "only one");
+    expect_one_message(2, "qrun chat.qm -p x --depth 5", "--depth does not go with");
+    expect_one_message(2, "qrun chat.qm -p x --raw --system y", "--raw");
+    expect_one_message(2, "qinfo chat.qm --map --verify", "does not go with");
+}
+
+TEST(failures_are_one_message) {
+    expect_one_message(1, "qrun chat.qm -p x --device cuda", "--device cuda: ");
+    expect_one_message(1, "qrun chat.qm --raw -p 123456 -c 5", "the prompt has 6 tokens, and the context holds 5");
+    expect_one_message(1, "qrun chat.qm -p ''", "empty");
+    expect_one_message(1, "printf '\\351' | qrun chat.qm", "not valid UTF-8");
+    expect_one_message(1, "qrun chat.qm -f nowhere.txt", "nowhere.txt");
+    expect_one_message(1, "qrun chat.qm --tokens 1,x", "\"x\"");
+    expect_one_message(1, "qrun chat.qm --tokens 1,301", "ids from 0 to 300");
+    expect_one_message(1, "qrun chat.qm --tokens 1 --logits chat.qm", "overwrite");
+    expect_one_message(1, "qrun bare.qm -p x", "without a tokenizer");
+    expect_one_message(1, "qrun chat/config.json -p x", "not a .qm file");
+    expect_one_message(1, "qinfo chat.qm >/dev/full", "cannot write");
+    expect_one_message(1, "qpack chat nowhere/x.qm", "nowhere/x.qm");
+    expect_one_message(1, "echo '{\"\\u001b[2J\": null}' | qpack chat x.qm --map /dev/stdin", "\\x1b[2J");
+}
+
+TEST(a_dry_run_writes_nothing_and_predicts_the_size) {
+    run(0, "qpack chat dry.qm --dry-run");
+    assert_contains(out.data, "model.layers.1.mlp.down_proj.weight");
+    assert_contains(errors.data, "int4wo-64-hqq");
+    run(0, "qpack chat dry.qm --dry-run --json");
+    double predicted = number("file_bytes");
+    assert_false(path_exists(scratch_path("dry.qm")));
+    run(0, "qinfo chat.qm --json");
+    assert_true(fabs(predicted / number("file_bytes") - 1) < 0.01);
+    assert_string_equal(json_text(result, "architecture"), "llama");
+    assert_true(number("format_version") == 1 && number("parameters") == 159080 && length_of("tensors") == 35);
+}
+
+TEST(the_printed_map_packs_the_same_file) {
+    write_text(scratch_path("rules.json"), "\xef\xbb\xbf{\r\n\"*.v_proj\": \"nf4-single\"\r\n}\r\n");
+    run(0, "qpack chat a.qm --map rules.json -q int8wo -t 1 && qinfo a.qm --map >map.json &&"
+           "qpack chat b.qm --map map.json -t 3 && cmp a.qm b.qm");
+    run(0, "cat map.json");
+    assert_string_equal(json_text(result, "model.layers.0.self_attn.v_proj"), "nf4-single");
+    assert_string_equal(json_text(result, "model.layers.0.self_attn.q_proj"), "int8wo");
+}
+
+TEST(verify_names_what_is_damaged) {
+    run(0, "cp chat.qm damaged.qm && qinfo damaged.qm --verify");
+    flip_bit(scratch_path("damaged.qm"), 100, 1);
+    run(1, "qinfo damaged.qm --verify");
+    assert_string_equal(out.data, "damaged: model.embed_tokens.weight\n");
+    run(1, "qrun damaged.qm -p x");
+    assert_contains(errors.data, "model.embed_tokens.weight is damaged");
+    assert_int_equal(out.size, 0);
+}
+
+TEST(an_unknown_family_packs_and_exports_but_does_not_run) {
+    run(0, "cp -r bare novel && echo '{\"model_type\": \"novel\"}' >novel/config.json && qpack novel novel.qm &&"
+           "qinfo novel.qm --verify && qinfo novel.qm --export novel-out && test -s novel-out/model.safetensors");
+    expect_one_message(1, "qrun novel.qm --tokens 1", "cannot run the architecture \"novel\"");
+}
+
+TEST(prompts_go_through_the_template_as_text) {
+    run(0, "qrun chat.qm --tokenize --system S -p '<e>'");
+    assert_string_equal(out.data, "[256, 115, 83, 257, 117, 60, 101, 62, 257, 97]\n");
+    run(0, "printf '\\357\\273\\277x\\r\\ny\\r\\n' | qrun chat.qm --tokenize");
+    assert_string_equal(out.data, "[256, 117, 120, 10, 121, 257, 97]\n");
+    run(0, "printf '\\377<e>\\0\\r\\n' | qrun chat.qm --tokenize --raw");
+    assert_string_equal(out.data, "[255, 257, 0, 13, 10]\n");
+}
+
+TEST(a_seed_fixes_the_text_and_the_stream_equals_the_json) {
+    run(0, "qrun chat.qm -p hello --temperature 2 -s 5 -n 100");
+    buffer streamed = out;
+    out = (buffer){0};
+    assert_true(streamed.size > 20 && text_valid_utf8(streamed.data, streamed.size) == streamed.size);
+    buffer quoted = {0};
+    json_append_string(&quoted, streamed.data, streamed.size);
+    run(0, "qrun chat.qm -p hello --temperature 2 -s 5 -n 100 --json");
+    assert_contains(out.data, quoted.data);
+    assert_contains(errors.data, "device: cpu");
+    run(0, "qrun chat.qm -p hello --temperature 2 -s 6 -n 100 --json");
+    assert_null(strstr(out.data, quoted.data));
+    buffer_free(&quoted);
+    buffer_free(&streamed);
+}
+
+TEST(generation_stops_for_each_reason) {
+    run(0, "qrun chat.qm --raw -p abc -n 30 --temperature 9 -s 2 --json");
+    assert_true(length_of("tokens") == 30 && length_of("prompt_tokens") == 3);
+    assert_string_equal(json_text(result, "stop_reason"), "length");
+    int first = token_at(0), letter = 1;
+    for (int i = 0; i < 30; i++)
+        assert_true(token_at(i) <= END); /* never a row of padding */
+    while (letter < 30 && !(token_at(letter) > 32 && token_at(letter) < 127))
+        letter++;
+    run(0, "qrun chat.qm --raw -p abc -n 30 --temperature 9 -s 2 --json --stop never --stop \"$(printf '\\%o')\"",
+        (unsigned)token_at(letter));
+    assert_string_equal(json_text(result, "stop_reason"), "stop");
+    run(0, "qrun chat.qm --raw -p abc -c 6 --json");
+    assert_string_equal(json_text(result, "stop_reason"), "context");
+    run(0,
+        "cp -r chat eos && echo '{\"eos_token_id\": [299, %d]}' >eos/generation_config.json && qpack eos eos.qm >&2 &&"
+        "qrun eos.qm --raw -p abc --temperature 9 -s 2 --json",
+        first);
+    assert_string_equal(json_text(result, "stop_reason"), "eos");
+    assert_string_equal(json_text(result, "text"), "");
+}
+
+TEST(the_models_sampling_defaults_apply) {
+    run(0, "cp -r chat warm && echo '{\"do_sample\": true, \"temperature\": 3, \"top_p\": 0.9}' "
+           ">warm/generation_config.json &&"
+           "qpack warm warm.qm && qrun warm.qm -p x -s 1 -n 20 >own && qrun chat.qm -p x -n 20 >greedy &&"
+           "qrun chat.qm -p x -s 1 -n 20 --temperature 3 --top-p 0.9 --top-k 50 | cmp - own &&"
+           "qrun warm.qm -p x -n 20 --temperature 0 | cmp - greedy && ! cmp own greedy");
+}
+
+TEST(a_conversation_keeps_its_cache) {
+    run(0, "printf 'one\\r\\n\\ntwo\\n/reset\\none\\n/exit\\nunread\\n' | qrun chat.qm -i -n 0 --system S");
+    assert_string_equal(out.data, "\n\n\n");
+    assert_contains(errors.data, "prompt: 10 tokens,");
+    assert_contains(errors.data, "prompt: 17 tokens (10 cached)");
+    assert_contains(errors.data, "prompt: 10 tokens (9 cached)");
+}
+
+TEST(logits_are_written_as_npy_without_a_tokenizer) {
+    float *expected = tiny_logits(cpu_backend_open, scratch_path("bare.qm"), CACHE_F16, 3, 3);
+    for (int step = 0; step < 2; step++) {
+        run(0, "qrun bare.qm --tokens 300,7,17 --logits out.npy %s", step ? "--step" : "");
+        buffer file = read_file(scratch_path("out.npy"));
+        assert_int_equal(file.size, 128 + 3 * TINY_VOCABULARY * sizeof(float));
+        assert_contains(file.data + 10, "'shape': (3, 301)");
+        const float *logits = (const void *)(file.data + 128);
+        for (size_t i = 0; i < 3 * TINY_VOCABULARY; i++)
+            assert_true(fabsf(logits[i] - expected[i]) < 1e-2);
+        buffer_free(&file);
+    }
+    free(expected);
+    run(0, "qrun bare.qm --tokens '[1, 2]' -n 4");
+    assert_int_equal(cJSON_GetArraySize(result), 4);
+}
+
+TEST(the_benchmark_reports_its_fields) {
+    static const char *const fields[] = {"prefill_tok_s",  "decode_tok_s",      "ttft_s",     "load_s",
+                                         "bandwidth_gb_s", "peak_memory_bytes", "model_bytes"};
+    run(0, "qrun bare.qm --bench --depth 100 --num-samples 2 --profile --json");
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
+        assert_that(number(fields[i]) > 0, "%s", fields[i]);
+    assert_true(number("decode_tokens") == 60 &&
+                json_member(json_member(json_member(result, "profile"), "decode"), "head"));
+    expect_one_message(1, "qrun bare.qm --bench --prefill 161", "needs 161 positions");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(help_version_and_wrong_usage),
+        cmocka_unit_test(failures_are_one_message),
+        cmocka_unit_test(a_dry_run_writes_nothing_and_predicts_the_size),
+        cmocka_unit_test(the_printed_map_packs_the_same_file),
+        cmocka_unit_test(verify_names_what_is_damaged),
+        cmocka_unit_test(an_unknown_family_packs_and_exports_but_does_not_run),
+        cmocka_unit_test(prompts_go_through_the_template_as_text),
+        cmocka_unit_test(a_seed_fixes_the_text_and_the_stream_equals_the_json),
+        cmocka_unit_test(generation_stops_for_each_reason),
+        cmocka_unit_test(the_models_sampling_defaults_apply),
+        cmocka_unit_test(a_conversation_keeps_its_cache),
+        cmocka_unit_test(logits_are_written_as_npy_without_a_tokenizer),
+        cmocka_unit_test(the_benchmark_reports_its_fields),
+    };
+    return cmocka_run_group_tests(tests, make_models, NULL);
+}

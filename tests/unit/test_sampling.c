@@ -1,0 +1,104 @@
+/* Choosing tokens, and turning their bytes into text. */
+#include "common/memory.h"
+#include "common/text.h"
+#include "runtime/reply.h"
+#include "runtime/sampler.h"
+#include "tests/support/check.h"
+
+#include <math.h>
+
+#define REPLACED "\xef\xbf\xbd"
+
+enum { CHOICES = 5, DRAWS = 20000 };
+
+static const double odds[CHOICES] = {0.1, 0.4, 0.05, 0.3, 0.15};
+
+static void expect_shares(sampling settings, const double weights[CHOICES]) {
+    sampler picker = sampler_make(&settings, CHOICES, 1);
+    double counts[CHOICES] = {0}, total = 0;
+    for (int draw = 0; draw < DRAWS; draw++) {
+        float logits[CHOICES + 1] = {[CHOICES] = 99}; /* a row of padding */
+        for (size_t i = 0; i < CHOICES; i++)
+            logits[i] = (float)log(odds[i]) - 100;
+        counts[sampler_pick(&picker, logits, NULL, 0)]++;
+    }
+    for (size_t i = 0; i < CHOICES; i++)
+        total += weights[i];
+    for (size_t i = 0; i < CHOICES; i++) {
+        double share = weights[i] / total;
+        assert_that(fabs(counts[i] / DRAWS - share) <= 4 * sqrt(share * (1 - share) / DRAWS), "token %zu: %g, not %g",
+                    i, counts[i] / DRAWS, share);
+    }
+    sampler_free(&picker);
+}
+
+TEST(each_filter_leaves_the_right_distribution) {
+    expect_shares((sampling){1, 0, 1, 0, 1}, odds);
+    expect_shares((sampling){0, 0, 1, 0, 1}, (const double[]){0, 1, 0, 0, 0});
+    expect_shares((sampling){0.5, 0, 1, 0, 1}, (const double[]){0.01, 0.16, 0.0025, 0.09, 0.0225});
+    expect_shares((sampling){1, 2, 1, 0, 1}, (const double[]){0, 0.4, 0, 0.3, 0});
+    expect_shares((sampling){1, 0, 0.75, 0, 1}, (const double[]){0, 0.4, 0, 0.3, 0.15});
+    expect_shares((sampling){1, 0, 0, 0, 1}, (const double[]){0, 1, 0, 0, 0});
+    expect_shares((sampling){1, 0, 1, 0.2, 1}, (const double[]){0.1, 0.4, 0, 0.3, 0.15});
+    /* After top-k, the best two hold 0.7 of 0.85, which is enough for top-p. */
+    expect_shares((sampling){1, 3, 0.8, 0, 1}, (const double[]){0, 0.4, 0, 0.3, 0});
+}
+
+TEST(the_repeat_penalty_counts_a_token_once_and_respects_its_sign) {
+    sampler picker = sampler_make(&(sampling){.repeat_penalty = 2}, 3, 0);
+    const int32_t history[] = {0, 0, 0, 7};
+    assert_int_equal(sampler_pick(&picker, (float[]){4, 2.1F, 0}, history, 4), 1);
+    assert_int_equal(sampler_pick(&picker, (float[]){4, 1.9F, 0}, history, 4), 0);
+    assert_int_equal(sampler_pick(&picker, (float[]){-1, -3, -1.9F}, history, 4), 2);
+    sampler_free(&picker);
+}
+
+/* Feeds `bytes` in random pieces; what was settled on the way must be whole characters of the final text. */
+static void expect_reply(const char *bytes, const char *const *stops, size_t stop_count, const char *text,
+                         bool stopped) {
+    for (uint64_t seed = 0; seed < 20; seed++) {
+        random_state random = {seed};
+        reply answer = {.stops = stops, .stop_count = stop_count};
+        bool found = false;
+        for (size_t at = 0, size; at < strlen(bytes) && !found; at += size) {
+            size = 1 + random_below(&random, 4);
+            size = MIN_OF(size, strlen(bytes) - at);
+            found = reply_append(&answer, bytes + at, size);
+            assert_true(answer.settled <= strlen(text) && text_valid_utf8(text, answer.settled) == answer.settled);
+        }
+        reply_end(&answer);
+        assert_string_equal(answer.text.data, text);
+        assert_true(found == stopped && answer.settled == strlen(text));
+        reply_free(&answer);
+    }
+}
+
+TEST(invalid_bytes_are_replaced_as_the_unicode_standard_shows) {
+    expect_reply("a\xf1\x80\x80\xe1\x80\xc2"
+                 "b\x80"
+                 "c\x80\xbf"
+                 "d",
+                 NULL, 0, "a" REPLACED REPLACED REPLACED "b" REPLACED "c" REPLACED REPLACED "d", false);
+    expect_reply("\xed\xa0\x80\xc0\xaf\xf4\x90", NULL, 0,
+                 REPLACED REPLACED REPLACED REPLACED REPLACED REPLACED REPLACED, false);
+    expect_reply("\xc3\xa9\xe0\xa0\x80\xf4\x8f\xbf\xbf\xf0\x9f\x98", NULL, 0,
+                 "\xc3\xa9\xe0\xa0\x80\xf4\x8f\xbf\xbf" REPLACED, false);
+}
+
+TEST(no_part_of_a_stop_string_is_ever_shown) {
+    const char *const stops[] = {"<|end|>", "aab", "\xe2\x82\xac"};
+    expect_reply("one <|en two <|end|> three", stops, 3, "one <|en two ", true);
+    expect_reply("xaaab", stops, 3, "xa", true);
+    expect_reply("5 \xe2\x82\xad or 6 \xe2\x82\xac!", stops, 3, "5 \xe2\x82\xad or 6 ", true);
+    expect_reply("ends in <|end", stops, 3, "ends in <|end", false);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(each_filter_leaves_the_right_distribution),
+        cmocka_unit_test(the_repeat_penalty_counts_a_token_once_and_respects_its_sign),
+        cmocka_unit_test(invalid_bytes_are_replaced_as_the_unicode_standard_shows),
+        cmocka_unit_test(no_part_of_a_stop_string_is_ever_shown),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
