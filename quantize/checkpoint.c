@@ -18,6 +18,9 @@ const char *checkpoint_file(checkpoint *source, const char *name) {
 bool checkpoint_read_json(checkpoint *source, const char *name, cJSON **object, qerror *err) {
     const char *path = checkpoint_file(source, name);
     *object = path ? json_read_object(path, err) : NULL;
+    /* Python would take the last of two equal keys, and cJSON the first. */
+    const char *duplicate = *object ? json_duplicate_key(*object) : NULL;
+    if (duplicate) return fail(err, "%s: \"%s\" is given twice; keep one", path, duplicate);
     return !path || *object;
 }
 

@@ -24,7 +24,7 @@ const source_tensor *checkpoint_find(const checkpoint *source, const char *name)
 /* The path of a file in the checkpoint's folder, or NULL if there is none. */
 const char *checkpoint_file(checkpoint *source, const char *name);
 
-/* Leaves *object NULL if the file does not exist. */
+/* Leaves *object NULL if the file does not exist. Delete it even after a failure. */
 bool checkpoint_read_json(checkpoint *source, const char *name, cJSON **object, qerror *err);
 
 /* The config's model_type, or "unknown". */

@@ -46,6 +46,10 @@ static const family families[] = {
         .mlp_width = {"n_inner", 0},
         .vocabulary = {"vocab_size", 50257},
         .context = {"n_positions", 1024},
+        .aliases = {{"n_layer", "num_hidden_layers"},
+                    {"n_embd", "hidden_size"},
+                    {"n_head", "num_attention_heads"},
+                    {"n_positions", "max_position_embeddings"}},
         .norm_epsilon = {"layer_norm_epsilon", 1e-5},
         .tied = {"tie_word_embeddings", true},
         .activation_key = "activation_function",
@@ -75,9 +79,14 @@ const family *family_named(const char *model_type) {
     return NULL;
 }
 
-static bool read_count(const cJSON *config, setting from, uint32_t max, uint32_t *count, qerror *err) {
+static bool read_count(const family *kind, const cJSON *config, setting from, uint32_t max, uint32_t *count,
+                       qerror *err) {
     *count = (uint32_t)from.fallback;
-    return !from.key || json_get_u32(config, from.key, 1, max, count, err);
+    if (!from.key) return true;
+    for (size_t i = 0; i < MAX_FAMILY_LIST && kind->aliases[i][0]; i++)
+        if (strcmp(kind->aliases[i][0], from.key) == 0 && json_member(config, kind->aliases[i][1]))
+            from.key = kind->aliases[i][1];
+    return json_get_u32(config, from.key, 1, max, count, err);
 }
 
 static bool read_switch(const cJSON *config, setting from, bool *on, qerror *err) {
@@ -86,14 +95,14 @@ static bool read_switch(const cJSON *config, setting from, bool *on, qerror *err
 }
 
 static bool read_counts(const family *kind, const cJSON *config, decoder_shape *shape, qerror *err) {
-    if (!read_count(config, kind->layers, MAX_LAYERS, &shape->layers, err) ||
-        !read_count(config, kind->width, MAX_WIDTH / 4, &shape->width, err) ||
-        !read_count(config, kind->heads, MAX_HEADS, &shape->heads, err) ||
-        !read_count(config, kind->kv_heads, MAX_HEADS, &shape->kv_heads, err) ||
-        !read_count(config, kind->head_size, MAX_HEAD_SIZE, &shape->head_size, err) ||
-        !read_count(config, kind->mlp_width, MAX_WIDTH, &shape->mlp_width, err) ||
-        !read_count(config, kind->vocabulary, MAX_MATRIX_SIDE, &shape->vocabulary, err) ||
-        !read_count(config, kind->context, MAX_CONTEXT, &shape->context, err))
+    if (!read_count(kind, config, kind->layers, MAX_LAYERS, &shape->layers, err) ||
+        !read_count(kind, config, kind->width, MAX_WIDTH / 4, &shape->width, err) ||
+        !read_count(kind, config, kind->heads, MAX_HEADS, &shape->heads, err) ||
+        !read_count(kind, config, kind->kv_heads, MAX_HEADS, &shape->kv_heads, err) ||
+        !read_count(kind, config, kind->head_size, MAX_HEAD_SIZE, &shape->head_size, err) ||
+        !read_count(kind, config, kind->mlp_width, MAX_WIDTH, &shape->mlp_width, err) ||
+        !read_count(kind, config, kind->vocabulary, MAX_MATRIX_SIDE, &shape->vocabulary, err) ||
+        !read_count(kind, config, kind->context, MAX_CONTEXT, &shape->context, err))
         return false;
     assert(shape->heads > 0);
     if (!shape->kv_heads) shape->kv_heads = shape->heads;

@@ -22,6 +22,7 @@ typedef struct {
 
     /* A fallback of 0 means: as many as heads; width / heads; four times the width. */
     setting layers, width, heads, kv_heads, head_size, mlp_width, vocabulary, context;
+    const char *aliases[MAX_FAMILY_LIST][2]; /* one of those keys, and a second spelling that wins over it */
     setting norm_epsilon, tied;
     double rope_theta; /* its fallback; 0 for a family without RoPE */
     const char *activation_key, *activation_fallback;

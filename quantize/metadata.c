@@ -42,16 +42,17 @@ static bool add_provenance(qwriter *writer, const checkpoint *source, qerror *er
 }
 
 static bool add_tokenizer(importer *in, qerror *err) {
-    cJSON *json;
-    if (!checkpoint_read_json(in->source, "tokenizer.json", &json, err)) return false;
-    if (!json) {
+    const char *path = checkpoint_file(in->source, "tokenizer.json");
+    if (!path) {
         buffer_append_text(in->limitation, "there is no tokenizer.json, so qrun will take only --tokens and --bench");
         return true;
     }
+    cJSON *json = json_read_object(path, err);
+    if (!json) return false;
     buffer section = {0};
     if (tokenizer_import(json, &section, err)) in->tokenizer = tokenizer_open(section.data, section.size, err);
     bool ok = in->tokenizer ? qwriter_add_section(in->writer, SECTION_TOKENIZER, section.data, section.size, err)
-                            : fail_in(err, "%s", checkpoint_file(in->source, "tokenizer.json"));
+                            : fail_in(err, "%s", path);
     buffer_free(&section);
     cJSON_Delete(json);
     return ok;
@@ -84,12 +85,12 @@ static bool read_template(importer *in, buffer *text, qerror *err) {
                ((text_valid_utf8(text->data, text->size) == text->size && strlen(text->data) == text->size) ||
                 fail(err, "%s: expected UTF-8 text", path));
     cJSON *separate;
-    if (!checkpoint_read_json(in->source, "chat_template.json", &separate, err)) return false;
+    bool ok = checkpoint_read_json(in->source, "chat_template.json", &separate, err);
     const char *found = default_template(in->tokenizer_config);
     if (!found) found = default_template(separate);
     if (found) buffer_append_text(text, found);
     cJSON_Delete(separate);
-    return true;
+    return ok;
 }
 
 static bool add_chat_section(importer *in, const char *template_text, qerror *err) {

@@ -47,6 +47,8 @@ TEST(missing_shards_and_tensors_are_named) {
     unlink(in(folder, "model.safetensors.index.json"));
     write_text(in(folder, "pytorch_model.bin"), "");
     expect_refusal(folder, "PyTorch pickles");
+    write_text(in(folder, "config.json"), "{\"rope_theta\": 1, \"rope_theta\": 2}");
+    expect_refusal(folder, "\"rope_theta\" is given twice");
     unlink(in(folder, "config.json"));
     expect_refusal(folder, "config.json is missing");
 

@@ -52,8 +52,10 @@ TEST(shards_and_the_new_config_spelling_change_nothing) {
     expect_recorded(TINY_LLAMA, pack_exactly(tiny, 3), cpu_backend_open, 100);
 }
 
-TEST(the_base_prefix_is_optional) {
+TEST(gpt2_may_have_its_base_prefix_and_the_common_keys) {
     tiny_model *tiny = tiny_model_make(TINY_GPT2);
+    tiny_model_set(tiny, "n_head", "1");
+    tiny_model_set(tiny, "num_attention_heads", "3");
     for (size_t i = 0; i < tiny->count; i++)
         tiny->tensors[i].name = arena_format(&tiny->memory, "transformer.%s", tiny->tensors[i].name);
     expect_recorded(TINY_GPT2, pack_exactly(tiny, 1), cpu_backend_open, 100);
@@ -115,7 +117,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_family_matches_transformers),
         cmocka_unit_test(shards_and_the_new_config_spelling_change_nothing),
-        cmocka_unit_test(the_base_prefix_is_optional),
+        cmocka_unit_test(gpt2_may_have_its_base_prefix_and_the_common_keys),
         cmocka_unit_test(a_tied_pair_may_be_saved_under_either_name_or_both),
         cmocka_unit_test(scoring_only_the_last_tokens_gives_their_logits),
         cmocka_unit_test(a_session_refuses_what_it_cannot_compute),
