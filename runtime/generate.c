@@ -111,7 +111,7 @@ static uint32_t count_cached(const session *run, const token_list *prompt) {
 }
 
 bool generate(const generator *how, const token_list *prompt, generation *result, qerror *err) {
-    *result = (generation){.reply = {how->settings->stops, how->settings->stop_count}};
+    *result = (generation){.reply = {.stops = how->settings->stops, .stop_count = how->settings->stop_count}};
     buffer_append_text(&result->reply.text, "");
     if (!check_prompt_fits(prompt->count, session_context(how->session), err)) return false;
     uint32_t reused = count_cached(how->session, prompt);

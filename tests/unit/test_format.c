@@ -26,7 +26,7 @@ static unsigned code_by_the_spec(const uint8_t *block, unsigned bits, unsigned r
     for (unsigned plane = 8; plane; start += bits & plane, plane /= 2)
         for (unsigned bit = 0; bit < (bits & plane); bit++) {
             uint8_t byte = block[64 * (start + j * plane / 8) + 4 * row + column % 4];
-            code |= (byte >> (j * plane % 8 + bit) & 1U) << (start + bit);
+            code |= ((unsigned)byte >> (j * plane % 8 + bit) & 1U) << (start + bit);
         }
     return code;
 }
