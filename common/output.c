@@ -14,6 +14,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+enum { WRITEBACK_BYTES = 8 << 20 };
+
 static const char *_Atomic unfinished_path;
 
 static void remove_unfinished(void) {
@@ -93,6 +95,11 @@ bool output_write(const output_file *file, uint64_t offset, const void *bytes, s
         if (written < 0) return fail_with_errno(file->path, err);
         done += (size_t)written;
     }
+    /* The disk then works while we do, and the final sync has little left. Other threads may still be filling the
+     * window that this write ends, so the one before it goes. Any failure shows again in that sync. */
+    uint64_t window = (offset + size) / WRITEBACK_BYTES;
+    if (window > 1 && window > offset / WRITEBACK_BYTES)
+        sync_file_range(file->descriptor, 0, (off_t)((window - 1) * WRITEBACK_BYTES), SYNC_FILE_RANGE_WRITE);
     return true;
 }
 

@@ -6,10 +6,15 @@
 #include "format/encode.h"
 #include "quantize/nf4.h"
 
+#include <assert.h>
 #include <float.h>
 #include <math.h>
 
-enum { HQQ_PASSES = 20 };
+enum {
+    HQQ_PASSES = 20,
+    HQQ_FRACTION_BITS = 7, /* it iterates on shorts that count 128ths of a step */
+    MAX_GROUP = 256,
+};
 
 /* HQQ (Badri and Shaji, 2023) shrinks residuals under the norm p with the penalty beta. Those below
  * beta^(-1 / (2 - p)) shrink to nothing. */
@@ -28,14 +33,19 @@ typedef struct {
     float scale, offset, middle;
 } grid;
 
+/* Compilers reduce integers far better than floats. As signed integers, the bits of positive floats are in order, and
+ * those of negative ones lie below them in reverse. */
 ALWAYS_INLINE weight_group measure_group(const float *values, size_t count) {
-    float low = values[0], high = values[0];
-#pragma omp simd reduction(min : low) reduction(max : high)
+    int32_t least = INT32_MAX, most = INT32_MIN;
+    uint32_t most_negative = 0;
     for (size_t i = 0; i < count; i++) {
-        low = MIN_OF(values[i], low);
-        high = MAX_OF(values[i], high);
+        uint32_t bits = bits_of_float(values[i]);
+        least = MIN_OF((int32_t)bits, least);
+        most = MAX_OF((int32_t)bits, most);
+        most_negative = MAX_OF(bits, most_negative);
     }
-    return (weight_group){values, count, low, high};
+    return (weight_group){values, count, float_of_bits(least < 0 ? most_negative : (uint32_t)least),
+                          float_of_bits((uint32_t)(most < 0 ? least : most))};
 }
 
 /* A scale so small that its inverse would overflow turns every weight into level 0. */
@@ -47,10 +57,13 @@ ALWAYS_INLINE float round_to_bf16(float value) {
     return float_of_bf16(bf16_of_float(value));
 }
 
-ALWAYS_INLINE float nearest_level(float steps, float middle) {
+ALWAYS_INLINE float round_to_whole(float value) {
     const float shifter = 0x1.8p23F; /* floats of this size are whole numbers, so the sum rounds, ties to even */
-    float clamped = MIN_OF(MAX_OF(steps, -middle), middle - 1);
-    return clamped + shifter - shifter;
+    return value + shifter - shifter;
+}
+
+ALWAYS_INLINE float nearest_level(float steps, float middle) {
+    return round_to_whole(MIN_OF(MAX_OF(steps, -middle), middle - 1));
 }
 
 /* The smallest scale at which the grid reaches both ends of the group. */
@@ -76,24 +89,32 @@ static float hqq_outlier_sum(weight_group group, grid fit) {
     return sum;
 }
 
-/* Keeps the scale, and alternates between rounding and moving the offset to the mean residual. The levels enter only
- * through their sum, so a pass that leaves that unchanged has converged. */
-ALWAYS_INLINE grid hqq_grid(weight_group group, grid fit) {
-    float inverse = inverse_of(fit.scale), last_level_sum = INFINITY;
-    if (inverse == 0) return fit;
-    double total = 0;
-#pragma omp simd reduction(+ : total)
-    for (size_t i = 0; i < group.count; i++)
-        total += group.values[i];
-    for (int pass = 0; pass < HQQ_PASSES; pass++) {
-        float level_sum = 0;
-#pragma omp simd reduction(+ : level_sum)
-        for (size_t i = 0; i < group.count; i++)
-            level_sum += nearest_level((group.values[i] - fit.offset) * inverse, fit.middle);
-        if (level_sum == last_level_sum) break;
-        last_level_sum = level_sum;
-        float outliers = fit.scale / 2 > HQQ_SMALLEST_OUTLIER ? hqq_outlier_sum(group, fit) : 0;
-        fit.offset = ((float)total - outliers - level_sum * fit.scale) / (float)group.count;
+/* Keeps the scale, and alternates between rounding and moving the offset by the mean residual. */
+ALWAYS_INLINE grid hqq_grid(weight_group group, grid start) {
+    const float unit = 1 << HQQ_FRACTION_BITS;
+    float inverse = inverse_of(start.scale);
+    if (inverse == 0) return start;
+    assert(group.count <= MAX_GROUP);
+    int16_t places[MAX_GROUP], lowest = (int16_t)-start.middle, highest = (int16_t)(start.middle - 1);
+    int32_t place_sum = 0;
+    for (size_t i = 0; i < group.count; i++) {
+        places[i] = (int16_t)round_to_whole((group.values[i] - start.offset) * inverse * unit);
+        place_sum += places[i];
+    }
+    grid fit = start;
+    for (int pass = 0, shift = 0, last = INT32_MAX; pass < HQQ_PASSES && shift != last; pass++) {
+        int16_t level_sum = 0, bias = (int16_t)((1 << HQQ_FRACTION_BITS) / 2 - shift);
+        for (size_t i = 0; i < group.count; i++) {
+            int16_t level = (int16_t)((int16_t)(places[i] + bias) >> HQQ_FRACTION_BITS);
+            level = (int16_t)MAX_OF(level, lowest);
+            level_sum = (int16_t)(level_sum + MIN_OF(level, highest));
+        }
+        float residuals = (float)place_sum - (float)level_sum * unit;
+        if (fit.scale / 2 > HQQ_SMALLEST_OUTLIER) residuals -= hqq_outlier_sum(group, fit) * inverse * unit;
+        float mean = residuals / (float)group.count;
+        fit.offset = start.offset + mean / unit * start.scale;
+        last = shift;
+        shift = (int)round_to_whole(mean + 0.5F); /* the half makes up for ties, which all go upward */
     }
     fit.offset = round_to_bf16(fit.offset);
     return fit;
@@ -119,87 +140,82 @@ ALWAYS_INLINE float choose_nf4(grid fit, float inverse, float value, int32_t *co
     return level * fit.scale;
 }
 
-ALWAYS_INLINE float choose_bf16(grid fit, float inverse, float value, int32_t *code) {
-    (void)fit, (void)inverse;
-    *code = bf16_of_float(value);
-    return float_of_bf16((uint16_t)*code);
-}
-
-ALWAYS_INLINE float choose_f16(grid fit, float inverse, float value, int32_t *code) {
-    (void)fit, (void)inverse;
-    *code = f16_of_float(value);
-    return float_of_f16((uint16_t)*code);
-}
-
-ALWAYS_INLINE void choose_codes(code_chooser *choose, weight_group group, grid fit, uint8_t *restrict bytes,
-                                uint16_t *restrict halves, error_sums *sums) {
-    /* Squares are summed in units of the largest weight, where they neither overflow nor vanish. */
-    float unit = MAX_OF(MAX_OF(-group.low, group.high), FLT_MIN), per_unit = 1 / unit;
-    float inverse = inverse_of(fit.scale), signal = 0, noise = 0;
-#pragma omp simd reduction(+ : signal, noise)
+ALWAYS_INLINE void choose_codes(code_chooser *choose, weight_group group, grid fit, uint8_t *restrict codes,
+                                float *restrict decoded) {
+    float inverse = inverse_of(fit.scale);
+#pragma omp simd
     for (size_t i = 0; i < group.count; i++) {
         int32_t code;
-        float value = group.values[i], error = (choose(fit, inverse, value, &code) - value) * per_unit;
-        if (bytes) bytes[i] = (uint8_t)code;
-        if (halves) halves[i] = (uint16_t)code;
-        signal += (value * per_unit) * (value * per_unit);
+        decoded[i] = choose(fit, inverse, group.values[i], &code);
+        codes[i] = (uint8_t)code;
+    }
+}
+
+/* Returns the group's entry among the panel's scales. */
+ALWAYS_INLINE uint32_t encode_group(const row_encoder *encoder, size_t group_index, weight_group group, uint8_t *codes,
+                                    float *decoded) {
+    encoding stored = encoder->layout->encoding;
+    if (encoder->method == METHOD_NF4) {
+        grid fit = {.scale = MAX_OF(fabsf(group.low), fabsf(group.high))};
+        uint32_t entry = bits_of_float(fit.scale);
+        if (stored.scales == SCALES_NESTED)
+            entry = nested_scale_round(encoder->prefix + encoder->layout->nested_offset, group_index, &fit.scale);
+        choose_codes(choose_nf4, group, fit, codes, decoded);
+        return entry;
+    }
+    float middle = (float)(1 << (stored.bits - 1));
+    grid fit = encoder->method == METHOD_SYMMETRIC ? grid_around(group, 0, middle) : min_max_grid(group, middle);
+    if (encoder->method == METHOD_HQQ) fit = hqq_grid(group, fit);
+    choose_codes(choose_uniform, group, fit, codes, decoded);
+    return bf16_of_float(fit.scale) | (uint32_t)bf16_of_float(fit.offset) << 16;
+}
+
+VECTORIZED static void encode_groups(const row_encoder *encoder, uint32_t row, const row_buffers *data,
+                                     uint8_t *panel) {
+    const matrix_layout *layout = encoder->layout;
+    size_t width = (size_t)layout->group_blocks * BLOCK_COLUMNS;
+    for (uint32_t group = 0; group < layout->groups; group++) {
+        size_t first = group * width;
+        weight_group members = measure_group(data->values + first, MIN_OF(width, layout->columns - first));
+        uint32_t entry = encode_group(encoder, (size_t)row * layout->groups + group, members,
+                                      (uint8_t *)data->codes + first, data->decoded + first);
+        panel_store_scale(layout, panel, row, group, entry);
+    }
+}
+
+VECTORIZED static void encode_halves(code_kind kind, const float *restrict values, size_t count,
+                                     uint16_t *restrict halves, float *restrict decoded) {
+    for (size_t i = 0; i < count; i++) {
+        halves[i] = kind == CODES_BF16 ? bf16_of_float(values[i]) : f16_of_float(values[i]);
+        decoded[i] = kind == CODES_BF16 ? float_of_bf16(halves[i]) : float_of_f16(halves[i]);
+    }
+}
+
+/* Squares are summed in units of the largest weight, where they neither overflow nor vanish. */
+VECTORIZED static void add_errors(const row_buffers *data, size_t count, error_sums *sums) {
+    const float *values = data->values, *decoded = data->decoded;
+    float unit = MAX_OF(data->largest, FLT_MIN), per_unit = 1 / unit, signal = 0, noise = 0;
+#pragma omp simd reduction(+ : signal, noise)
+    for (size_t i = 0; i < count; i++) {
+        float value = values[i] * per_unit, error = (decoded[i] - values[i]) * per_unit;
+        signal += value * value;
         noise += error * error;
     }
     sums->signal += (double)signal * unit * unit;
     sums->noise += (double)noise * unit * unit;
 }
 
-/* Returns the group's entry among the panel's scales. */
-ALWAYS_INLINE uint32_t encode_group(const row_encoder *encoder, size_t group_index, weight_group group, uint8_t *codes,
-                                    error_sums *sums) {
-    encoding stored = encoder->layout->encoding;
-    if (encoder->method == METHOD_NF4) {
-        grid fit = {.scale = MAX_OF(-group.low, group.high)};
-        uint32_t entry = bits_of_float(fit.scale);
-        if (stored.scales == SCALES_NESTED)
-            entry = nested_scale_round(encoder->prefix + encoder->layout->nested_offset, group_index, &fit.scale);
-        choose_codes(choose_nf4, group, fit, codes, NULL, sums);
-        return entry;
-    }
-    float middle = (float)(1 << (stored.bits - 1));
-    grid fit = encoder->method == METHOD_SYMMETRIC ? grid_around(group, 0, middle) : min_max_grid(group, middle);
-    if (encoder->method == METHOD_HQQ) fit = hqq_grid(group, fit);
-    choose_codes(choose_uniform, group, fit, codes, NULL, sums);
-    return bf16_of_float(fit.scale) | (uint32_t)bf16_of_float(fit.offset) << 16;
-}
-
-__attribute__((nonnull)) VECTORIZED static void encode_groups(const row_encoder *encoder, uint32_t row,
-                                                              const float *values, uint8_t *codes, uint8_t *panel,
-                                                              error_sums *sums) {
+void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel, error_sums *sums) {
     const matrix_layout *layout = encoder->layout;
-    size_t width = (size_t)layout->group_blocks * BLOCK_COLUMNS;
-    for (uint32_t group = 0; group < layout->groups; group++) {
-        size_t first = group * width;
-        weight_group members = measure_group(values + first, MIN_OF(width, layout->columns - first));
-        uint32_t entry = encode_group(encoder, (size_t)row * layout->groups + group, members, codes + first, sums);
-        panel_store_scale(layout, panel, row, group, entry);
-    }
-}
-
-__attribute__((nonnull)) VECTORIZED static void encode_halves(code_kind kind, const float *values, size_t count,
-                                                              uint16_t *halves, error_sums *sums) {
-    weight_group row = measure_group(values, count);
-    if (kind == CODES_BF16)
-        choose_codes(choose_bf16, row, (grid){0}, NULL, halves, sums);
-    else
-        choose_codes(choose_f16, row, (grid){0}, NULL, halves, sums);
-}
-
-void encode_row(const row_encoder *encoder, uint32_t row, const float *values, void *scratch, uint8_t *panel,
-                error_sums *sums) {
-    const matrix_layout *layout = encoder->layout;
-    if (layout->encoding.codes == CODES_F32)
-        memcpy(scratch, values, layout->columns * sizeof *values);
+    code_kind codes = layout->encoding.codes;
+    if (codes == CODES_F32)
+        memcpy(data->codes, data->values, layout->columns * sizeof(float));
     else if (encoding_is_float(layout->encoding))
-        encode_halves(layout->encoding.codes, values, layout->columns, scratch, sums);
+        encode_halves(codes, data->values, layout->columns, data->codes, data->decoded);
     else
-        encode_groups(encoder, row, values, scratch, panel, sums);
-    panel_store_codes(layout, panel, row, scratch);
+        encode_groups(encoder, row, data, panel);
+    panel_store_codes(layout, panel, row, data->codes);
+    if (encoder->method != METHOD_KEEP) add_errors(data, layout->columns, sums);
 }
 
 float method_limit(const row_encoder *encoder) {

@@ -21,7 +21,12 @@ float method_limit(const row_encoder *encoder);
  * encodings `group_peaks` is not read. `prefix` is zeroed and has layout->prefix_bytes. */
 void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, uint8_t *prefix);
 
-/* Encodes finite `values` into the zeroed `panel` that holds `row`, and adds to `sums`. `scratch` is zeroed before the
- * first row, and has room for a float in each column, padding included. */
-void encode_row(const row_encoder *encoder, uint32_t row, const float *values, void *scratch, uint8_t *panel,
-                error_sums *sums);
+/* Each array has room for a float in each column, padding included. */
+typedef struct {
+    float *values, largest; /* the row's weights, which are finite, and their largest_magnitude() */
+    void *codes;            /* scratch, zeroed before the first row */
+    float *decoded;         /* scratch */
+} row_buffers;
+
+/* Encodes a row into the zeroed `panel` that holds it, and adds to `sums`. */
+void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel, error_sums *sums);

@@ -90,7 +90,8 @@ bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallbac
         const rule *named;
         if (!find_rule(rules, item, &named, err) || !choose_scheme(item, named, fallback, err)) return false;
         if (!lay_out(stock, i, err)) return fail_in(err, "tensor %s", item->source->name);
-        if (named && item->role != ROLE_PLAIN) has_decided[named - rules->rules] = true;
+        if (named && (item->role != ROLE_PLAIN || named->scheme.method == METHOD_KEEP))
+            has_decided[named - rules->rules] = true;
     }
     for (size_t i = 0; i < rules->count; i++)
         if (!has_decided[i] && !check_rule_matches(stock, &rules->rules[i], err)) return false;

@@ -28,12 +28,11 @@ typedef struct {
 
 typedef struct {
     uint8_t *raw; /* one panel's rows, in the source's dtype */
-    float *values;
-    void *codes;
+    row_buffers row;
     uint8_t *band;
 } band_scratch;
 
-typedef bool band_step(const matrix_job *job, uint32_t band, const band_scratch *scratch, qerror *err);
+typedef bool band_step(const matrix_job *job, uint32_t band, band_scratch *scratch, qerror *err);
 
 static uint32_t band_panels(const matrix_layout *layout) {
     size_t weights = (size_t)layout->rows * layout->columns / WANTED_BANDS;
@@ -54,9 +53,8 @@ static row_range band_rows(const matrix_layout *layout, uint32_t band) {
     return (row_range){band * rows, MIN_OF((band + 1) * rows, layout->rows)};
 }
 
-static bool check_magnitudes(const source_tensor *source, const float *values, size_t count, float limit,
-                             const char *scheme_text, qerror *err) {
-    float largest = largest_magnitude(values, count);
+static bool check_magnitude(const source_tensor *source, float largest, float limit, const char *scheme_text,
+                            qerror *err) {
     if (largest <= limit) return true;
     if (isfinite(largest))
         return fail(err, "%s: the tensor %s has a weight of size %g, too large for %s; give it the scheme none",
@@ -80,17 +78,17 @@ static bool read_panel(const matrix_job *job, uint32_t first_row, uint8_t *raw, 
     return true;
 }
 
-/* Fills scratch->values. Rows must come in order, from the first of a panel. */
-static bool read_row(const matrix_job *job, uint32_t row, const band_scratch *scratch, qerror *err) {
+/* Fills scratch->row.values. Rows must come in order, from the first of a panel. */
+static bool read_row(const matrix_job *job, uint32_t row, band_scratch *scratch, qerror *err) {
     size_t columns = job->encoder.layout->columns;
     if (row % PANEL_ROWS == 0 && !read_panel(job, row, scratch->raw, err)) return false;
     dtype_to_floats(job->source->type, scratch->raw + row % PANEL_ROWS * columns * job->source->type->bytes, columns,
-                    scratch->values);
-    return check_magnitudes(job->source, scratch->values, columns, method_limit(&job->encoder), job->tensor->scheme,
-                            err);
+                    scratch->row.values);
+    scratch->row.largest = largest_magnitude(scratch->row.values, columns);
+    return check_magnitude(job->source, scratch->row.largest, method_limit(&job->encoder), job->tensor->scheme, err);
 }
 
-static bool measure_band(const matrix_job *job, uint32_t band, const band_scratch *scratch, qerror *err) {
+static bool measure_band(const matrix_job *job, uint32_t band, band_scratch *scratch, qerror *err) {
     const matrix_layout *layout = job->encoder.layout;
     size_t width = (size_t)layout->group_blocks * BLOCK_COLUMNS;
     row_range rows = band_rows(layout, band);
@@ -98,12 +96,12 @@ static bool measure_band(const matrix_job *job, uint32_t band, const band_scratc
         if (!read_row(job, row, scratch, err)) return false;
         float *peaks = job->group_peaks + (size_t)row * layout->groups;
         for (size_t first = 0; first < layout->columns; first += width)
-            *peaks++ = largest_magnitude(scratch->values + first, MIN_OF(width, layout->columns - first));
+            *peaks++ = largest_magnitude(scratch->row.values + first, MIN_OF(width, layout->columns - first));
     }
     return true;
 }
 
-static bool encode_band(const matrix_job *job, uint32_t band, const band_scratch *scratch, qerror *err) {
+static bool encode_band(const matrix_job *job, uint32_t band, band_scratch *scratch, qerror *err) {
     const matrix_layout *layout = job->encoder.layout;
     row_range rows = band_rows(layout, band);
     size_t bytes = DIV_UP(rows.end - rows.first, PANEL_ROWS) * layout->panel_bytes;
@@ -112,7 +110,7 @@ static bool encode_band(const matrix_job *job, uint32_t band, const band_scratch
     for (uint32_t row = rows.first; row < rows.end; row++) {
         if (!read_row(job, row, scratch, err)) return false;
         uint8_t *panel = scratch->band + (row - rows.first) / PANEL_ROWS * layout->panel_bytes;
-        encode_row(&job->encoder, row, scratch->values, scratch->codes, panel, &sums);
+        encode_row(&job->encoder, row, &scratch->row, panel, &sums);
     }
     job->band_sums[band] = sums;
     progress_advance(job->bar, (uint64_t)(rows.end - rows.first) * layout->columns * job->source->type->bytes);
@@ -129,8 +127,9 @@ static bool for_each_band(const matrix_job *job, band_step *step, qerror *err) {
     {
         band_scratch scratch = {
             .raw = must_resize(NULL, PANEL_ROWS * columns, job->source->type->bytes),
-            .values = must_resize(NULL, columns, sizeof(float)),
-            .codes = must_alloc(columns, sizeof(float)),
+            .row.values = must_resize(NULL, columns, sizeof(float)),
+            .row.decoded = must_resize(NULL, columns, sizeof(float)),
+            .row.codes = must_alloc(columns, sizeof(float)),
             .band = must_resize(NULL, band_panels(layout), layout->panel_bytes),
         };
         qerror own;
@@ -139,8 +138,9 @@ static bool for_each_band(const matrix_job *job, band_step *step, qerror *err) {
             if (!atomic_load(&failed) && !step(job, band, &scratch, &own) && !atomic_exchange(&failed, true))
                 *err = own;
         free(scratch.raw);
-        free(scratch.values);
-        free(scratch.codes);
+        free(scratch.row.values);
+        free(scratch.row.decoded);
+        free(scratch.row.codes);
         free(scratch.band);
     }
     return !atomic_load(&failed);
@@ -212,7 +212,7 @@ static bool stream_plain(qwriter *writer, const source_tensor *source, const qte
     for (uint64_t first = 0; ok && first < source->shape.elements; first += PIECE_ELEMENTS) {
         ok = read_piece(source, first, part, err) &&
              (!source->type->is_float || !is_learned ||
-              check_magnitudes(source, part->values, part->count, FLT_MAX, tensor->scheme, err));
+              check_magnitude(source, largest_magnitude(part->values, part->count), FLT_MAX, tensor->scheme, err));
         size_t bytes = part->count * source->type->bytes, padded = ROUND_UP(bytes, LINE_BYTES);
         memset(part->raw + bytes, 0, padded - bytes);
         ok = ok && qwriter_put(writer, tensor->offset + first * source->type->bytes, part->raw, padded, err);
