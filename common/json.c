@@ -53,6 +53,24 @@ static bool check_encoding(const char *text, size_t size, qerror *err) {
     return valid == size || fail_at(text, valid, "not valid UTF-8", err);
 }
 
+/* cJSON stops at a mistake or one character after it. */
+static const char *name_mistake(const buffer *text, size_t offset) {
+    const char *const blanks = " \t\r\n";
+    if (strspn(text->data, blanks) == text->size) return "there is no JSON, only empty text";
+    for (size_t at = offset - (offset > 0); at <= offset && at < text->size; at++) {
+        char found = text->data[at];
+        if (found == '/' || found == '#') return "JSON has no comments";
+        if (found == '\'') return "JSON needs double quotes";
+        if (found == '`') return "remove the Markdown fence around the JSON";
+        size_t before = at;
+        while (before && strchr(blanks, text->data[before - 1]))
+            before--;
+        if ((found == '}' || found == ']') && before && text->data[before - 1] == ',')
+            return "JSON allows no comma after the last item";
+    }
+    return offset < text->size ? "not valid JSON" : "the JSON ends too early";
+}
+
 cJSON *json_parse(const char *text, size_t size, qerror *err) {
     size_t mark = text_bom_bytes(text, size);
     buffer ended = {0}, prepared = {0};
@@ -62,8 +80,7 @@ cJSON *json_parse(const char *text, size_t size, qerror *err) {
         const char *end = prepared.data;
         value = cJSON_ParseWithLengthOpts(prepared.data, prepared.size + 1, &end, true);
         size_t offset = (size_t)(end - prepared.data);
-        if (!value)
-            fail_at(prepared.data, offset, offset < prepared.size ? "not valid JSON" : "the JSON ends too early", err);
+        if (!value) fail_at(prepared.data, offset, name_mistake(&prepared, offset), err);
     }
     buffer_free(&ended);
     buffer_free(&prepared);

@@ -20,12 +20,15 @@ bool check_is_text(const char *text, size_t size, const char *name, qerror *err)
     return before_nul == size || fail(err, "%s: byte %zu is NUL; expected UTF-8 text", name, before_nul + 1);
 }
 
-/* Drops what editors and shells add to a text: a byte order mark, carriage returns, and the last line's end. */
+/* Undoes what editors and shells do to a text: a byte order mark, other line ends, and line ends after the last. */
 static void tidy_file_text(buffer *text) {
+    char *bytes = text->data;
     size_t size = 0;
-    for (size_t at = text_bom_bytes(text->data, text->size); at < text->size; at++)
-        if (!text_starts_with(text->data + at, "\r\n")) text->data[size++] = text->data[at];
-    buffer_truncate(text, size && text->data[size - 1] == '\n' ? size - 1 : size);
+    for (size_t at = text_bom_bytes(bytes, text->size); at < text->size; at++)
+        if (!text_starts_with(bytes + at, "\r\n")) bytes[size++] = (char)(bytes[at] == '\r' ? '\n' : bytes[at]);
+    while (size && bytes[size - 1] == '\n')
+        size--;
+    buffer_truncate(text, size);
 }
 
 bool read_prompt_text(const qrun_arguments *args, buffer *text, qerror *err) {

@@ -34,7 +34,12 @@ TEST(json_errors_say_where) {
     assert_fails(parse("{\n  \"\xc3\xa9\": tru\n}", &err), "line 2, column 8");
     assert_fails(parse("{} x", &err), "line 1, column 4");
     assert_fails(parse("{\"a\": [1,", &err), "ends too early");
-    assert_fails(parse("", &err), "ends too early");
+    assert_fails(parse("", &err), "empty");
+    assert_fails(parse("{\"a\": 1,\r\n}", &err), "no comma after the last");
+    assert_fails(parse("[1, ]", &err), "no comma after the last");
+    assert_fails(parse("{\n// why\n}", &err), "no comments");
+    assert_fails(parse("{'a': 1}", &err), "double quotes");
+    assert_fails(parse("```json\n{}\n```", &err), "Markdown");
     assert_fails(parse("\"\\", &err), "line 1");
     assert_fails(parse("\"\xe9\"", &err), "not valid UTF-8");
     assert_fails(parse("\"a\\u0000b\"", &err), "NUL");

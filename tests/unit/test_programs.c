@@ -163,7 +163,7 @@ TEST(an_unknown_family_packs_and_exports_but_does_not_run) {
 TEST(prompts_go_through_the_template_as_text) {
     run(0, "qrun chat.qm --tokenize --system S -p '<e>'");
     assert_string_equal(out.data, "[256, 115, 83, 257, 117, 60, 101, 62, 257, 97]\n");
-    run(0, "printf '\\357\\273\\277x\\r\\ny\\r\\n' | qrun chat.qm --tokenize");
+    run(0, "printf '\\357\\273\\277x\\r\\ny\\r\\r\\n' | qrun chat.qm --tokenize");
     assert_string_equal(out.data, "[256, 117, 120, 10, 121, 257, 97]\n");
     run(0, "printf '\\377<e>\\0\\r\\n' | qrun chat.qm --tokenize --raw");
     assert_string_equal(out.data, "[255, 257, 0, 13, 10]\n");
