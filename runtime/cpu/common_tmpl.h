@@ -15,7 +15,7 @@ enum {
  * copy of an inlined function, in which the loops over it unroll and its arrays become registers. */
 #define WITH_CONSTANT(name, value, most, call) \
     UNROLLED for (uint32_t(name) = 1; (name) <= (most); (name)++) { \
-        if ((name) == (value)) call; \
+        if ((name) == (value)) (call); \
     }
 
 ALWAYS_INLINE float vf_largest(vf value) {
