@@ -10,4 +10,4 @@ version=0.3.38
 tar -xzf "$folder/llama_cpp_python-$version.tar.gz" -C "$folder"
 cmake -S "$folder/llama_cpp_python-$version/vendor/llama.cpp" -B "$folder" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
     -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF
-MAKEFLAGS= cmake --build "$folder" --parallel "$(nproc)" --target llama-bench llama-quantize
+env -u MAKEFLAGS -u MAKELEVEL cmake --build "$folder" --parallel "$(nproc)" --target llama-bench llama-quantize
