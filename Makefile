@@ -1,10 +1,11 @@
-# qpack, qrun and qinfo. README.md lists the targets.
+# qpack, qrun and qinfo. docs/development.md lists the targets.
 
 BUILD  ?= build
 PREFIX ?= /usr/local
 CFLAGS ?= -O2 -g
-NVCC   ?= $(shell command -v nvcc)
 JOBS   ?= $(shell nproc)
+# sudo hides nvcc, so an install goes by the one that made the build.
+NVCC   ?= $(or $(shell command -v nvcc),$(if $(filter install,$(MAKECMDGOALS)),$(file <$(BUILD)/obj/cuda.back-end)))
 MAKEFLAGS += $(if $(filter 0,$(MAKELEVEL)),-j$(JOBS)) --no-print-directory
 
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wundef -Wvla -Wcast-qual $(if $(WERROR),-Werror)
@@ -79,7 +80,7 @@ $(BUILD)/bin/qrun: $(BUILD)/obj/$(if $(NVCC),cuda,cpu).back-end
 $(BUILD)/obj/%.back-end:
 	@mkdir -p $(@D)
 	rm -f $(@D)/*.back-end
-	touch $@
+	echo $(NVCC) >$@
 
 $(PROGRAMS):
 	$(call announce,LINK)
@@ -118,8 +119,8 @@ demo:
 	printf '\n> %s\n' '$(DEMO_PROMPT)'
 	$(BUILD)/bin/qrun $(BUILD)/smol.qm --prompt '$(DEMO_PROMPT)' --max-new-tokens 120
 
-install: $(PROGRAMS)
-	install -D -t "$(DESTDIR)$(PREFIX)/bin" $^
+install: all
+	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
 
 clean:
 	rm -rf $(BUILD)
