@@ -173,13 +173,6 @@ bool json_need_u32(const cJSON *object, const char *key, uint32_t min, uint32_t 
     return need(object, key, err) && json_get_u32(object, key, min, max, value, err);
 }
 
-bool json_need_u64(const cJSON *object, const char *key, uint64_t *value, qerror *err) {
-    const cJSON *member = json_member(object, key);
-    if (!json_is_count(member, JSON_MAX_INTEGER)) return fail(err, "\"%s\" must be a whole number", key);
-    *value = (uint64_t)member->valuedouble;
-    return true;
-}
-
 bool json_need_text(const cJSON *object, const char *key, const char **value, qerror *err) {
     return need(object, key, err) && json_get_text(object, key, value, err);
 }

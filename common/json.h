@@ -36,7 +36,6 @@ bool json_get_text(const cJSON *object, const char *key, const char **value, qer
 
 /* Required members. */
 bool json_need_u32(const cJSON *object, const char *key, uint32_t min, uint32_t max, uint32_t *value, qerror *err);
-bool json_need_u64(const cJSON *object, const char *key, uint64_t *value, qerror *err);
 bool json_need_text(const cJSON *object, const char *key, const char **value, qerror *err);
 
 /* A required string that is one of `names`; *choice gets its index. */

@@ -23,7 +23,12 @@ static float nested_scale(const matrix_layout *layout, const uint8_t *matrix, ui
     return float_at(nested, code) * second_level + float_at(nested + offsetof(nested_scales, mean), 0);
 }
 
-group_scale matrix_group_scale(const matrix_layout *layout, const uint8_t *matrix, uint32_t row, uint32_t group) {
+typedef struct {
+    float scale, offset;
+} group_scale;
+
+static group_scale matrix_group_scale(const matrix_layout *layout, const uint8_t *matrix, uint32_t row,
+                                      uint32_t group) {
     const uint8_t *scales = matrix + panel_offset(layout, row / PANEL_ROWS) + (size_t)group * layout->group_bytes;
     size_t lane = row % PANEL_ROWS;
     switch (layout->encoding.scales) {

@@ -3,11 +3,5 @@
 
 #include "format/encoding.h"
 
-typedef struct {
-    float scale, offset;
-} group_scale;
-
-group_scale matrix_group_scale(const matrix_layout *layout, const uint8_t *matrix, uint32_t row, uint32_t group);
-
 /* Writes the layout->columns values of one row. It reads the prefix and that row's panel, nothing else. */
 void matrix_decode_row(const matrix_layout *layout, const uint8_t *matrix, uint32_t row, float *values);

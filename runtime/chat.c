@@ -38,7 +38,7 @@ void chat_add(chat *self, const char *role, const char *text) {
     tokenizer_escape(self->tokenizer, text, strlen(text), &escaped);
     cJSON *message = must(cJSON_CreateObject());
     cJSON_AddStringToObject(message, "role", role);
-    cJSON_AddStringToObject(message, "content", escaped.data ? escaped.data : "");
+    cJSON_AddStringToObject(message, "content", escaped.data);
     cJSON_AddItemToArray(self->messages, message);
     buffer_free(&escaped);
 }

@@ -87,11 +87,6 @@ ALWAYS_INLINE vi vi_round(vf value) {
     return (vi)((vu)(value + ROUNDING_SHIFTER) - (vu)vf_all(ROUNDING_SHIFTER));
 }
 
-ALWAYS_INLINE vi vi_lane_numbers(void) {
-    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (vi)vu_load(numbers);
-}
-
 /* Lane i gets lane i ^ distance. */
 ALWAYS_INLINE vf vf_swap(vf value, int distance) {
     vf swapped;
