@@ -16,6 +16,17 @@ static inline float float_of_bits(uint32_t bits) {
     return value;
 }
 
+/* An element of an array of 16-bit floats, at any alignment. */
+static inline uint16_t half_at(const void *halves, size_t index) {
+    uint16_t half;
+    memcpy(&half, (const char *)halves + index * sizeof half, sizeof half);
+    return half;
+}
+
+/* Adding this to a float below 2^22 rounds it to a whole number, ties to even, which then stands in the sum's low bits.
+ */
+#define ROUNDING_SHIFTER 0x1.8p23F
+
 /* NaN if any value is. */
 float largest_magnitude(const float *values, size_t count);
 

@@ -9,10 +9,6 @@ static uint32_t word_at(const uint8_t *bytes, size_t index) {
     return word;
 }
 
-static uint16_t half_at(const uint8_t *bytes, size_t index) {
-    return (uint16_t)(word_at(bytes, index / 2) >> index % 2 * 16);
-}
-
 static float float_at(const uint8_t *bytes, size_t index) {
     return float_of_bits(word_at(bytes, index));
 }

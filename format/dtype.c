@@ -19,12 +19,6 @@ const dtype *dtype_named(const char *name) {
     return NULL;
 }
 
-ALWAYS_INLINE uint16_t half_at(const void *elements, size_t index) {
-    uint16_t half;
-    memcpy(&half, (const char *)elements + index * sizeof half, sizeof half);
-    return half;
-}
-
 ALWAYS_INLINE void widen_halves(float (*widen)(uint16_t), const void *restrict elements, size_t count,
                                 float *restrict values) {
 #pragma omp simd

@@ -58,8 +58,7 @@ ALWAYS_INLINE float round_to_bf16(float value) {
 }
 
 ALWAYS_INLINE float round_to_whole(float value) {
-    const float shifter = 0x1.8p23F; /* floats of this size are whole numbers, so the sum rounds, ties to even */
-    return value + shifter - shifter;
+    return value + ROUNDING_SHIFTER - ROUNDING_SHIFTER;
 }
 
 ALWAYS_INLINE float nearest_level(float steps, float middle) {

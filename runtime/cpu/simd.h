@@ -9,6 +9,7 @@
  *   look_up                            replaces the bytes of each lane, which are below 16, by a table's shorts */
 #pragma once
 
+#include "common/half.h"
 #include "common/vectorize.h"
 
 #include <stdint.h>
@@ -79,9 +80,6 @@ ALWAYS_INLINE vf vf_select(vi mask, vf where_set, vf elsewhere) {
 ALWAYS_INLINE vf vf_abs(vf value) {
     return (vf)((vu)value & 0x7fffffff);
 }
-
-/* Adding this to a float below 2^22 rounds it to a whole number, which then stands in the sum's low bits. */
-#define ROUNDING_SHIFTER 0x1.8p23F
 
 ALWAYS_INLINE vi vi_round(vf value) {
     return (vi)((vu)(value + ROUNDING_SHIFTER) - (vu)vf_all(ROUNDING_SHIFTER));

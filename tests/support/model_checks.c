@@ -47,14 +47,6 @@ static double mean_kl(const float *truth, const float *other, size_t rows) {
     return total / (double)MAX_OF(rows, 1);
 }
 
-static const char *pack_tiny(tiny_kind kind, const char *rules_json) {
-    qerror err;
-    const char *folder = tiny_model_save(tiny_model_make(kind), scratch_path("%s", tiny_names[kind]), 1);
-    const char *path = scratch_path("%s.qm", tiny_names[kind]);
-    assert_ok(pack_with_rules(folder, rules_json, path, &err));
-    return path;
-}
-
 void check_tiny_model(backend_opener *open, tiny_kind kind, const char *rules_json, uint32_t prefill, uint32_t count,
                       double max_kl) {
     const char *path = pack_tiny(kind, rules_json);

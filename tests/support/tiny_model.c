@@ -234,3 +234,11 @@ bool pack_with_rules(const char *folder, const char *rules_json, const char *pat
     cJSON_Delete(map);
     return ok;
 }
+
+const char *pack_tiny(tiny_kind kind, const char *rules_json) {
+    qerror err;
+    const char *folder = tiny_model_save(tiny_model_make(kind), scratch_path("%s", tiny_names[kind]), 1);
+    const char *path = scratch_path("%s.qm", tiny_names[kind]);
+    assert_ok(pack_with_rules(folder, rules_json, path, &err));
+    return path;
+}

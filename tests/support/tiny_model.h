@@ -56,3 +56,6 @@ void tiny_prompt(int32_t tokens[TINY_PROMPT_TOKENS]);
 
 /* Packs a folder, as qpack would with these rules. */
 bool pack_with_rules(const char *folder, const char *rules_json, const char *path, qerror *err);
+
+/* Saves a tiny model in the scratch folder under its tiny_names entry, packs it, and returns the file's path. */
+const char *pack_tiny(tiny_kind kind, const char *rules_json);

@@ -13,13 +13,6 @@
 
 #include <math.h>
 
-static const char *pack_tiny(tiny_kind kind, const char *rules) {
-    qerror err;
-    const char *folder = tiny_model_save(tiny_model_make(kind), scratch_path("%s", tiny_names[kind]), 1);
-    assert_ok(pack_with_rules(folder, rules, scratch_path("model.qm"), &err));
-    return scratch_path("model.qm");
-}
-
 /* SPEC.md's rule, applied to one bit at a time. */
 static unsigned code_by_the_spec(const uint8_t *block, unsigned bits, unsigned row, unsigned column) {
     unsigned code = 0, start = 0, j = column / 4;
