@@ -10,7 +10,7 @@ enum {
     NF4_GROUP = 64,
     /* Narrow models pack more into each channel of their head: 6 bits cost gpt2 more KL than its 4-bit layers do. */
     MIN_WIDTH_FOR_6_BITS = 2048,
-    MAX_SPELLINGS = 128,
+    MAX_SCHEMES = 128,
 };
 
 static const uint32_t groups[] = {32, 64, 128, 256};
@@ -73,20 +73,21 @@ static size_t list_schemes(scheme *all) {
 }
 
 bool scheme_parse(const char *name, scheme *out, qerror *err) {
-    scheme all[MAX_SPELLINGS];
-    short_text spellings[MAX_SPELLINGS][2], synonym;
+    scheme all[MAX_SCHEMES];
+    short_text spellings[2 * MAX_SCHEMES], synonym;
     nearest_name nearest = {.wanted = name};
     if (text_starts_with(name, "uintx-4-") && strlen(name) < sizeof synonym.text) {
         snprintf(synonym.text, sizeof synonym.text, "int4wo-%s", name + strlen("uintx-4-"));
         nearest.wanted = synonym.text;
     }
-    for (size_t i = 0, count = list_schemes(all); i < count; i++)
-        for (int short_form = 0; short_form < 2; short_form++) {
-            spellings[i][short_form] = spell(all[i], short_form);
-            *out = all[i];
-            if (strcmp(spellings[i][short_form].text, nearest.wanted) == 0) return true;
-            nearest_name_offer(&nearest, spellings[i][short_form].text);
-        }
+    size_t count = list_schemes(all);
+    for (size_t i = 0; i < 2 * count; i++) {
+        spellings[i] = spell(all[i / 2], i % 2);
+        *out = all[i / 2];
+        if (strcmp(spellings[i].text, nearest.wanted) == 0) return true;
+    }
+    for (size_t i = 0; i < 2 * count; i++)
+        nearest_name_offer(&nearest, spellings[i].text);
     return fail(err, "unknown scheme \"%s\"; did you mean \"%s\"?", name, nearest.best);
 }
 
