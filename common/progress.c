@@ -12,7 +12,13 @@ enum { BAR_CELLS = 24 };
 
 progress progress_start(const char *label, uint64_t total_bytes) {
     double now = clock_seconds();
-    return (progress){label, total_bytes, 0, now, now, isatty(STDERR_FILENO)};
+    return (progress){label, total_bytes, .started = now, .shown = now, .on_terminal = isatty(STDERR_FILENO)};
+}
+
+progress progress_start_tokens(const char *label, uint64_t tokens, uint32_t passes) {
+    progress bar = progress_start(label, tokens * passes);
+    bar.passes = passes;
+    return bar;
 }
 
 static void show(const progress *bar, double elapsed) {
@@ -22,16 +28,19 @@ static void show(const progress *bar, double elapsed) {
         fprintf(stderr, "\r\033[K%s [%-*.*s]", bar->label, BAR_CELLS, filled, "########################");
     else
         fprintf(stderr, "%s:", bar->label);
-    fprintf(stderr, " %3.0f%%  %s/s  %d:%02d left%s", 100 * share,
-            text_of_bytes((uint64_t)((double)bar->done / elapsed)).text, seconds_left / 60, seconds_left % 60,
-            bar->on_terminal ? "" : "\n");
+    double rate = (double)bar->done / elapsed;
+    if (bar->passes)
+        fprintf(stderr, " %3.0f%%  %.0f tok/s", 100 * share, rate / bar->passes);
+    else
+        fprintf(stderr, " %3.0f%%  %s/s", 100 * share, text_of_bytes((uint64_t)rate).text);
+    fprintf(stderr, "  %d:%02d left%s", seconds_left / 60, seconds_left % 60, bar->on_terminal ? "" : "\n");
 }
 
-void progress_advance(progress *bar, uint64_t bytes) {
-    if (!bar || !bytes) return;
+void progress_advance(progress *bar, uint64_t amount) {
+    if (!bar || !amount) return;
 #pragma omp critical(progress)
     {
-        bar->done += bytes;
+        bar->done += amount;
         double now = clock_seconds();
         /* In a log the lines come further and further apart, so that a long job prints few. */
         double interval = bar->on_terminal ? TERMINAL_INTERVAL : FIRST_LOG_INTERVAL + (bar->shown - bar->started) / 2;

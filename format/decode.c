@@ -86,4 +86,7 @@ void matrix_decode_row(const matrix_layout *layout, const uint8_t *matrix, uint3
         uint32_t first = block * BLOCK_COLUMNS;
         memcpy(values + first, decoded, MIN_OF(BLOCK_COLUMNS, layout->columns - first) * sizeof(float));
     }
+    const float *column_scales = matrix_column_scales(layout, matrix);
+    for (size_t column = 0; column_scales && column < layout->columns; column++)
+        values[column] *= column_scales[column];
 }

@@ -106,6 +106,16 @@ static bool check_matrix(const qtensor *tensor, uint32_t min_rows, uint32_t colu
                 min_rows);
 }
 
+static bool check_unscaled(const qtensor *matrix, qerror *err) {
+    return !matrix->layout.encoding.column_scales ||
+           fail(err, "%s has column scales, which only the one matrix of a stage without a norm may have",
+                matrix->name);
+}
+
+static bool check_table(const qtensor *table, uint32_t min_rows, uint32_t columns, qerror *err) {
+    return check_matrix(table, min_rows, columns, err) && check_unscaled(table, err);
+}
+
 static bool read_stage(const reader *in, const cJSON *object, stage_widths widths, decoder_stage *stage) {
     const cJSON *parts = json_member(object, "linear"), *part;
     if (!cJSON_IsArray(parts) || cJSON_GetArraySize(parts) > MAX_LINEAR_PARTS)
@@ -118,6 +128,8 @@ static bool read_stage(const reader *in, const cJSON *object, stage_widths width
         module *linear = &stage->linear.parts[stage->linear.count++];
         if (!read_module(in, part, linear) || !check_matrix(linear->weight, 1, widths.in, in->err) ||
             !check_vector(linear->bias, linear->weight->layout.rows, in->err))
+            return false;
+        if ((stage->norm.weight || cJSON_GetArraySize(parts) > 1) && !check_unscaled(linear->weight, in->err))
             return false;
         rows += linear->weight->layout.rows;
     }
@@ -149,8 +161,8 @@ bool decoder_from_json(decoder *model, const cJSON *section, tensor_finder *find
     decoder_shape *shape = &model->shape;
     if (!read_shape(section, shape, err) || !read_tensor(&in, section, "token_embedding", &model->token_embedding) ||
         !read_tensor(&in, section, "position_embedding", &model->position_embedding) ||
-        !check_matrix(model->token_embedding, shape->vocabulary, shape->width, err) ||
-        (model->position_embedding && !check_matrix(model->position_embedding, shape->context, shape->width, err)))
+        !check_table(model->token_embedding, shape->vocabulary, shape->width, err) ||
+        (model->position_embedding && !check_table(model->position_embedding, shape->context, shape->width, err)))
         return false;
 
     const cJSON *layers = json_member(section, "layers"), *layer;

@@ -44,6 +44,14 @@ static bool check_encoding(encoding stored, qerror *err) {
     return true;
 }
 
+static size_t column_scale_bytes(const matrix_layout *layout) {
+    return layout->encoding.column_scales ? ROUND_UP(layout->columns * sizeof(float), LINE_BYTES) : 0;
+}
+
+size_t column_scale_offset(const matrix_layout *layout) {
+    return layout->prefix_bytes - column_scale_bytes(layout);
+}
+
 bool matrix_layout_init(matrix_layout *layout, encoding stored, uint64_t rows, uint64_t columns, qerror *err) {
     if (!check_encoding(stored, err)) return false;
     if (!rows || !columns || rows > MAX_MATRIX_SIDE || columns > MAX_MATRIX_SIDE)
@@ -61,7 +69,7 @@ bool matrix_layout_init(matrix_layout *layout, encoding stored, uint64_t rows, u
     size_t prefix = layout->nested_offset;
     if (stored.scales == SCALES_NESTED)
         prefix += sizeof(nested_scales) + DIV_UP(rows * layout->groups, NESTED_RUN) * sizeof(float);
-    layout->prefix_bytes = ROUND_UP(prefix, LINE_BYTES);
+    layout->prefix_bytes = ROUND_UP(prefix, LINE_BYTES) + column_scale_bytes(layout);
     layout->scale_bytes = ROUND_UP((size_t)layout->groups * layout->group_bytes, LINE_BYTES);
     layout->panel_bytes = layout->scale_bytes + (size_t)layout->blocks * layout->block_bytes;
     layout->bytes = panel_offset(layout, layout->panels);

@@ -49,7 +49,8 @@ typedef struct {
     code_kind codes;
     uint32_t bits;
     scale_kind scales;
-    uint32_t group; /* columns that share a scale: a multiple of 32, or 0 for the whole row */
+    uint32_t group;     /* columns that share a scale: a multiple of 32, or 0 for the whole row */
+    bool column_scales; /* the prefix ends with a float for each column, by which its values are multiplied */
 } encoding;
 
 /* The part of the prefix that goes with SCALES_NESTED; the second-level scales follow it, as floats. */
@@ -65,7 +66,7 @@ typedef struct {
     uint32_t groups, group_blocks; /* in a row; the last group may be short */
     uint32_t group_bytes;          /* the scales of one group of a panel */
     uint32_t block_bytes;
-    size_t nested_offset; /* in the prefix, after the table if there is one */
+    uint32_t nested_offset; /* in the prefix, after the table if there is one */
     size_t prefix_bytes;
     size_t scale_bytes; /* at the start of each panel */
     size_t panel_bytes;
@@ -85,6 +86,14 @@ bool matrix_layout_init(matrix_layout *layout, encoding stored, uint64_t rows, u
 /* Where a panel starts, from the start of the matrix. */
 static inline size_t panel_offset(const matrix_layout *layout, uint32_t panel) {
     return layout->prefix_bytes + panel * layout->panel_bytes;
+}
+
+/* Where the column scales start in the prefix; its end if there are none. */
+size_t column_scale_offset(const matrix_layout *layout);
+
+/* NULL if there are none. Kernels multiply their input by these, and then take no notice of them. */
+static inline const float *matrix_column_scales(const matrix_layout *layout, const uint8_t *matrix) {
+    return layout->encoding.column_scales ? (const float *)(const void *)(matrix + column_scale_offset(layout)) : NULL;
 }
 
 /* An integer code is cut into planes of 8, 4, 2 and 1 bits: those that add up to its width, the widest holding its

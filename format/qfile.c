@@ -161,9 +161,16 @@ qfile *qfile_open(const char *path, qerror *err) {
     return NULL;
 }
 
+qfile *qfile_over_memory(const char *name, uint8_t *bytes) {
+    qfile *file = must_alloc(1, sizeof *file);
+    file->input = (input_file){.path = must_format("%s", name), .descriptor = -1};
+    file->mapping = bytes;
+    return file;
+}
+
 void qfile_close(qfile *file) {
     if (!file) return;
-    if (file->mapping) munmap(file->mapping, file->input.size);
+    if (file->mapping && file->input.size) munmap(file->mapping, file->input.size);
     input_close(&file->input);
     free(file->sections);
     cJSON_Delete(file->index);
@@ -216,7 +223,7 @@ static bool chunk_is_whole(const qfile *file, size_t chunk) {
 }
 
 chunk_range qfile_unchecked_chunks(const qfile *file, uint64_t offset, uint64_t bytes) {
-    if (!bytes) return (chunk_range){0};
+    if (!bytes || !file->chunk_count) return (chunk_range){0};
     assert(offset >= sizeof(qm_header) && offset + bytes <= data_end(file));
     chunk_range chunks = {chunk_holding(file, offset), chunk_holding(file, offset + bytes - 1) + 1};
     while (chunks.first < chunks.end &&

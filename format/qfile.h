@@ -11,6 +11,10 @@ typedef struct qfile qfile;
 qfile *qfile_open(const char *path, qerror *err);
 void qfile_close(qfile *file);
 
+/* Stands for a file whose tensors lie at their offsets from `bytes`, which it borrows. It has no index and no sections,
+ * and every check passes. */
+qfile *qfile_over_memory(const char *name, uint8_t *bytes);
+
 const char *qfile_path(const qfile *file);
 uint64_t qfile_bytes(const qfile *file);
 

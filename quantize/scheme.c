@@ -16,15 +16,15 @@ enum {
 static const uint32_t groups[] = {32, 64, 128, 256};
 
 static scheme affine(method how, uint32_t bits, uint32_t group) {
-    return (scheme){how, {CODES_UNIFORM, bits, SCALES_BF16_OFFSET, group}};
+    return (scheme){how, {CODES_UNIFORM, bits, SCALES_BF16_OFFSET, .group = group}};
 }
 
 static scheme symmetric_int8(uint32_t group) {
-    return (scheme){METHOD_SYMMETRIC, {CODES_UNIFORM, 8, SCALES_BF16, group}};
+    return (scheme){METHOD_SYMMETRIC, {CODES_UNIFORM, 8, SCALES_BF16, .group = group}};
 }
 
 static scheme nf4(scale_kind scales, uint32_t group) {
-    return (scheme){METHOD_NF4, {CODES_TABLE, TABLE_BITS, scales, group}};
+    return (scheme){METHOD_NF4, {CODES_TABLE, TABLE_BITS, scales, .group = group}};
 }
 
 /* `short_form` leaves out a group that is the scheme's default. */

@@ -12,8 +12,8 @@ typedef enum { CACHE_F16, CACHE_F32, CACHE_KINDS } cache_kind;
 
 typedef struct {
     const qfile *file;
-    const decoder_shape *shape;
-    uint32_t context; /* the most positions; the cache takes memory only as it fills */
+    const decoder_shape *shape; /* its `layers` count the caches */
+    uint32_t context;           /* the most positions; the cache takes memory only as it fills */
     cache_kind cache;
 } backend_config;
 
@@ -25,7 +25,8 @@ typedef enum {
 } output_mode;
 
 /* y = the outputs of 1 to 3 matrices for one input, end to end. The parts may differ in encoding and, unless they are
- * a gate and its partner, in rows. The kind of norm, its epsilon and the activation are the decoder_shape's. */
+ * a gate and its partner, in rows. The kind of norm, its epsilon and the activation are the decoder_shape's. A matrix
+ * with column scales comes alone, and without a norm. */
 typedef struct {
     const float *norm_gain, *norm_bias; /* without a gain, the input is used as it is; the bias may be NULL */
     uint32_t count;
@@ -59,8 +60,8 @@ typedef struct {
     /* `in` has `count` rows, at most max_batch, as wide as the matrices; it does not overlap `out`. */
     void (*project)(backend *self, const projection *what, const float *in, float *out, uint32_t count);
     /* Takes rows of queries, keys and values, which it may overwrite: turns the first two by RoPE, adds the last two
-     * to the layer's cache, and writes causal attention over the cache as rows of heads * head_size. */
-    void (*attend)(backend *self, uint32_t layer, float *qkv, float *out);
+     * to the cache, and writes causal attention over the cache as rows of heads * head_size. */
+    void (*attend)(backend *self, uint32_t cache, float *qkv, float *out);
 
     /* Waits for everything asked so far. Once it has failed, it keeps failing. */
     bool (*finish)(backend *self, qerror *err);

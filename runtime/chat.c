@@ -1,18 +1,17 @@
 #include "runtime/chat.h"
 
+#include "common/json.h"
 #include "common/memory.h"
+#include "common/text.h"
 
 #include <string.h>
 
 static bool fail_in_template(const chat *self, qerror *err) {
-    qerror cause = *err;
-    return fail(err, "%s: chat template: %s (--raw runs without it)", qfile_path(self->file), cause.message);
+    return fail_in(err, "%s: chat template", self->origin);
 }
 
-bool chat_open(chat *self, const qfile *file, tokenizer *encoder, qerror *err) {
-    *self = (chat){.file = file, .tokenizer = encoder, .variables = must(cJSON_CreateObject())};
-    cJSON *section = qfile_read_json(file, SECTION_CHAT, err);
-    if (!section) return false;
+bool chat_open(chat *self, const cJSON *section, const char *origin, tokenizer *encoder, qerror *err) {
+    *self = (chat){.origin = origin, .tokenizer = encoder, .variables = must(cJSON_CreateObject())};
     self->messages = cJSON_AddArrayToObject(self->variables, "messages");
     cJSON_AddTrueToObject(self->variables, "add_generation_prompt");
     const cJSON *tokens = json_member(section, "variables"), *token;
@@ -23,7 +22,6 @@ bool chat_open(chat *self, const qfile *file, tokenizer *encoder, qerror *err) {
     }
     const char *source = "";
     if (json_need_text(section, "template", &source, err)) self->template = template_parse(source, strlen(source), err);
-    cJSON_Delete(section);
     return self->template || fail_in_template(self, err);
 }
 
@@ -52,7 +50,9 @@ void chat_truncate(chat *self, int length) {
         cJSON_DeleteItemFromArray(self->messages, length);
 }
 
-bool chat_encode(chat *self, token_list *out, qerror *err) {
+bool chat_encode(chat *self, chat_ending ending, token_list *out, qerror *err) {
+    cJSON_ReplaceItemInObjectCaseSensitive(self->variables, "add_generation_prompt",
+                                           must(cJSON_CreateBool(ending == CHAT_AWAITS_ANSWER)));
     buffer text = {0};
     bool ok = (template_render(self->template, self->variables, &text, err) || fail_in_template(self, err)) &&
               tokenizer_encode(self->tokenizer, text.data, text.size, ENCODE_CHAT, out, err);

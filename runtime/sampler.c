@@ -67,6 +67,10 @@ VECTORIZED static int32_t best_id(const float *logits, size_t count) {
     return id;
 }
 
+int32_t best_token(const float *logits, size_t count) {
+    return best_id(logits, count);
+}
+
 static bool ranks_higher(candidate a, candidate b) {
     return a.score > b.score || (a.score == b.score && a.id < b.id);
 }

@@ -31,5 +31,8 @@ typedef struct {
 sampler sampler_make(const sampling *settings, uint32_t choices, uint64_t seed);
 void sampler_free(sampler *self);
 
+/* The first of the highest logits. */
+int32_t best_token(const float *logits, size_t count);
+
 /* `history` is what the repetition penalty looks at. The logits are finite, and are overwritten. */
 int32_t sampler_pick(sampler *self, float *logits, const int32_t *history, size_t history_count);

@@ -1,26 +1,12 @@
-/* One sequence of tokens running through a model: the forward pass, written once over a back end's operations. */
+/* One sequence of tokens running through a model. */
 #pragma once
 
-#include "runtime/backend.h"
-#include "runtime/model.h"
-
-typedef backend *backend_opener(const backend_config *config, qerror *err);
-
-typedef struct {
-    backend_opener *open_backend;
-    uint32_t context; /* 0 for the model's own */
-    cache_kind cache;
-} session_options;
-
-/* The kinds of operation that a profile tells apart. The first four are a layer's stages. */
-typedef enum { WORK_ATTENTION = LAYER_STAGES, WORK_EMBEDDING, WORK_HEAD, WORK_KINDS } work_kind;
-
-extern const char *const work_kind_names[WORK_KINDS];
+#include "runtime/forward.h"
 
 typedef struct session session;
 
 /* The model must outlive the session. */
-session *session_open(const model *source, const session_options *options, qerror *err);
+session *session_open(const model *source, const forward_options *options, qerror *err);
 void session_close(session *self);
 
 const backend *session_backend(const session *self);

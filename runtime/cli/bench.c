@@ -165,7 +165,7 @@ static bool plan_phases(const qrun *run, benchmark *bench, qerror *err) {
 bool run_bench(qrun *run, qerror *err) {
     benchmark bench = {0};
     /* The one warm-up is a single token, which reads and checks every weight. */
-    bool ok = plan_phases(run, &bench, err) && start_session(run, err) &&
+    bool ok = plan_phases(run, &bench, err) && start_session(run, context_of(run), err) &&
               session_feed(run->session, bench.tokens, 1, 1, bench.logits, err);
     bench.load_seconds = clock_seconds() - run->started;
     bench.session = run->session;

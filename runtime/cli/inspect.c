@@ -60,7 +60,8 @@ bool run_logits(qrun *run, qerror *err) {
     output_file out = {0};
     bool ok = read_prompt_tokens(run, &tokens, err) && check_prompt_fits(tokens.count, context_of(run), err) &&
               output_open(&out, path, tokens.count * run->model.network.shape.vocabulary * sizeof(float), err) &&
-              start_session(run, err) && write_logits(run, &tokens, &out, err) && output_commit(&out, err);
+              start_session(run, context_of(run), err) && write_logits(run, &tokens, &out, err) &&
+              output_commit(&out, err);
     output_discard(&out);
     token_list_free(&tokens);
     return ok;

@@ -1,5 +1,6 @@
 /* Reads the prompt: from the command line, a file or a pipe; as text or as ids. */
 #include "common/file.h"
+#include "common/text_file.h"
 #include "runtime/cli/qrun.h"
 
 #include <ctype.h>
@@ -13,22 +14,11 @@ static const char *prompt_name(const qrun_arguments *args) {
     return args->prompt ? "--prompt" : args->prompt_file ? args->prompt_file : "stdin";
 }
 
-bool check_is_text(const char *text, size_t size, const char *name, qerror *err) {
-    size_t valid = text_valid_utf8(text, size), before_nul = strnlen(text, size);
-    if (text_is_utf16(text, size)) return fail(err, "%s: the text is UTF-16; save it as UTF-8", name);
-    if (valid < size) return fail(err, "%s: byte %zu is not valid UTF-8; save the text as UTF-8", name, valid + 1);
-    return before_nul == size || fail(err, "%s: byte %zu is NUL; expected UTF-8 text", name, before_nul + 1);
-}
-
-/* Undoes what editors and shells do to a text: a byte order mark, other line ends, and line ends after the last. */
+/* Editors and shells add line ends after the last line. */
 static void tidy_file_text(buffer *text) {
-    char *bytes = text->data;
-    size_t size = 0;
-    for (size_t at = text_bom_bytes(bytes, text->size); at < text->size; at++)
-        if (!text_starts_with(bytes + at, "\r\n")) bytes[size++] = (char)(bytes[at] == '\r' ? '\n' : bytes[at]);
-    while (size && bytes[size - 1] == '\n')
-        size--;
-    buffer_truncate(text, size);
+    text_unify(text);
+    while (text->size && text->data[text->size - 1] == '\n')
+        buffer_truncate(text, text->size - 1);
 }
 
 bool read_prompt_text(const qrun_arguments *args, buffer *text, qerror *err) {
@@ -38,7 +28,7 @@ bool read_prompt_text(const qrun_arguments *args, buffer *text, qerror *err) {
                                  : stream_read_all(STDIN_FILENO, "stdin", MAX_PROMPT_BYTES, text, err)))
         return false;
     if (args->raw) return true;
-    if (!check_is_text(text->data, text->size, prompt_name(args), err)) return false;
+    if (!text_check(text->data, text->size, prompt_name(args), err)) return false;
     if (!args->prompt) tidy_file_text(text);
     return text->size || args->tokenize || fail(err, "%s: the prompt is empty", prompt_name(args));
 }
@@ -63,7 +53,7 @@ bool read_prompt_tokens(qrun *run, token_list *tokens, qerror *err) {
     buffer text = {0};
     bool ok = load_tokenizer(run, err) && read_prompt_text(run->args, &text, err);
     if (ok && run->chat.template) chat_add(&run->chat, "user", text.data);
-    ok = ok && (run->chat.template ? chat_encode(&run->chat, tokens, err)
+    ok = ok && (run->chat.template ? encode_chat(run, tokens, err)
                                    : tokenizer_encode(run->tokenizer, text.data, text.size, ENCODE_TEXT, tokens, err));
     buffer_free(&text);
     return ok;

@@ -9,10 +9,10 @@ typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_choice;
 
 /* Counts and numbers are UNSET unless given. */
 typedef struct {
-    const char *prompt, *prompt_file, *token_ids, *system, *logits_path;
+    const char *prompt, *prompt_file, *token_ids, *system, *logits_path, *perplexity, *reference;
     text_list stops;
     bool raw, interactive, tokenize, step, bench, profile, json;
-    int64_t max_new_tokens, top_k, seed, context, threads, prefill, decode, depth, samples;
+    int64_t max_new_tokens, top_k, seed, context, threads, prefill, decode, depth, samples, chunks;
     double temperature, top_p, min_p, repeat_penalty;
     int device, cache;
 } qrun_arguments;
@@ -20,26 +20,27 @@ typedef struct {
 typedef struct {
     const qrun_arguments *args;
     model model;
-    tokenizer *tokenizer; /* NULL until load_tokenizer() */
-    chat chat;            /* its template is NULL unless prompts go through one */
-    session *session;     /* NULL until start_session() */
-    char *announced;      /* the description of its device, as last printed */
+    tokenizer *tokenizer;    /* NULL until load_tokenizer() */
+    chat chat;               /* its template is NULL unless prompts go through one */
+    session *session;        /* NULL until start_session() */
+    forward_options options; /* the session's */
+    char *announced;         /* the description of its device, as last printed */
     double started;
 } qrun;
 
 /* Also opens the chat, unless the prompt is to stay raw. */
 bool load_tokenizer(qrun *run, qerror *err);
 
+/* Appends the conversation's tokens, up to where the assistant answers. */
+bool encode_chat(qrun *run, token_list *tokens, qerror *err);
+
 /* Chooses the device, and says on stderr which it is. */
-bool start_session(qrun *run, qerror *err);
+bool start_session(qrun *run, uint32_t context, qerror *err);
 void end_session(qrun *run);
 uint32_t context_of(const qrun *run);
 
 /* The text of --prompt, -f or stdin. */
 bool read_prompt_text(const qrun_arguments *args, buffer *text, qerror *err);
-
-/* Fails unless `text` is UTF-8 without NULs. `name` words the error. */
-bool check_is_text(const char *text, size_t size, const char *name, qerror *err);
 
 /* The tokens of the prompt, however it was given. */
 bool read_prompt_tokens(qrun *run, token_list *tokens, qerror *err);
@@ -48,6 +49,7 @@ bool run_generate(qrun *run, qerror *err);
 bool run_interactive(qrun *run, qerror *err);
 bool run_tokenize(qrun *run, qerror *err);
 bool run_logits(qrun *run, qerror *err);
+bool run_perplexity(qrun *run, qerror *err);
 bool run_bench(qrun *run, qerror *err);
 
 /* Appends "[1, 2, 3]". */

@@ -1,6 +1,7 @@
 /* qrun: runs a packed model. */
 #include "common/clock.h"
 #include "runtime/cli/qrun.h"
+#include "runtime/perplexity.h"
 #include "runtime/sampler.h"
 
 #include <omp.h>
@@ -13,6 +14,7 @@ enum {
     TOKENIZE = 4,
     LOGITS = 8,
     BENCH = 16,
+    PERPLEXITY = 32,
     SAMPLES = GENERATE | INTERACTIVE,
     READS_TEXT = SAMPLES | TOKENIZE | LOGITS,
 };
@@ -25,6 +27,7 @@ typedef struct {
 
 static command choose_command(const qrun_arguments *args) {
     if (args->bench) return (command){BENCH, "--bench", run_bench};
+    if (args->perplexity) return (command){PERPLEXITY, "--perplexity", run_perplexity};
     if (args->logits_path) return (command){LOGITS, "--logits", run_logits};
     if (args->tokenize) return (command){TOKENIZE, "--tokenize", run_tokenize};
     if (args->interactive) return (command){INTERACTIVE, "--interactive", run_interactive};
@@ -37,6 +40,8 @@ static void check_arguments(const command_line *line, const qrun_arguments *args
     if (prompts > 1) usage_error(line, "give only one of --prompt, --file and --tokens");
     if (!prompts && chosen.mode & READS_TEXT & ~(unsigned)INTERACTIVE && isatty(STDIN_FILENO))
         usage_error(line, "give a prompt with --prompt, with --file or through a pipe, or use --interactive");
+    if (args->perplexity && args->context != UNSET && args->context < MIN_CHUNK_TOKENS)
+        usage_error(line, "--perplexity needs -c of at least %d", MIN_CHUNK_TOKENS);
     if (args->system && (args->raw || args->token_ids))
         usage_error(line, "--system needs the chat template, which %s leaves out", args->raw ? "--raw" : "--tokens");
     for (size_t i = 0; i < args->stops.count; i++) {
@@ -57,6 +62,7 @@ int main(int argc, char **argv) {
         .decode = UNSET,
         .depth = UNSET,
         .samples = UNSET,
+        .chunks = UNSET,
         .temperature = UNSET,
         .top_p = UNSET,
         .min_p = UNSET,
@@ -84,16 +90,23 @@ int main(int argc, char **argv) {
          .number = &args.repeat_penalty, .min = MIN_REPEAT_PENALTY, .max = MAX_REPEAT_PENALTY, .modes = SAMPLES},
         {"seed", 's', "N", "default: a new one, which is printed", .count = &args.seed, .max = JSON_MAX_INTEGER - 1},
         {"stop", 0, "TEXT", "end before this text; may be repeated", .texts = &args.stops, .modes = SAMPLES},
-        {"ctx", 'c', "N", "the most tokens in all; default: the model's own limit",
+        {"ctx", 'c', "N", "the most tokens in all; default: the model's own limit, or 512 for --perplexity",
          .count = &args.context, .min = 1, .max = MAX_CONTEXT},
         {"kv-cache", 0, "f16|f32", "how keys and values are kept; default: f16", .choice = &args.cache},
         {"device", 0, "auto|cpu|cuda", "default: a GPU if there is one", .choice = &args.device},
         {"threads", 't', "N", "default: every core", .count = &args.threads, .min = 1, .max = MAX_THREADS},
-        {"json", 0, NULL, "print one JSON value", .flag = &args.json, .modes = GENERATE | TOKENIZE | BENCH},
+        {"json", 0, NULL, "print one JSON value",
+         .flag = &args.json, .modes = GENERATE | TOKENIZE | BENCH | PERPLEXITY},
         {"tokenize", 0, NULL, "print the prompt's token ids", .flag = &args.tokenize, .modes = TOKENIZE},
         {"logits", 0, "OUT.npy", "write the logits at each position of the prompt",
          .text = &args.logits_path, .modes = LOGITS},
         {"step", 0, NULL, "with --logits: feed one token at a time", .flag = &args.step, .modes = LOGITS},
+        {"perplexity", 0, "TEXT", "measure how well the model predicts a text file",
+         .text = &args.perplexity, .modes = PERPLEXITY},
+        {"reference", 0, "OTHER.qm", "with --perplexity: also the KL divergence from this model",
+         .text = &args.reference, .modes = PERPLEXITY},
+        {"chunks", 0, "N", "with --perplexity: only the first N chunks of -c tokens",
+         .count = &args.chunks, .min = 1, .max = INT32_MAX, .modes = PERPLEXITY},
         {"bench", 0, NULL, "measure prefill and decoding", .flag = &args.bench},
         {"prefill", 0, "N", "with --bench: prompt tokens; default: 512",
          .count = &args.prefill, .max = MAX_CONTEXT, .modes = BENCH},
@@ -116,6 +129,7 @@ int main(int argc, char **argv) {
                     "  qrun model.qm --interactive --temperature 0.7\n"
                     "  qrun model.qm --raw -p \"Once upon a time\" -n 50\n"
                     "  qrun model.qm --tokens 1,2,3 --logits logits.npy\n"
+                    "  qrun model.qm --perplexity text.txt --reference original.qm\n"
                     "  qrun model.qm --bench --profile\n",
         .operand_names = {"MODEL.qm"},
         .required_operands = 1,

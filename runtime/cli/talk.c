@@ -1,4 +1,5 @@
 /* Generation: one answer, or a conversation. */
+#include "common/text_file.h"
 #include "runtime/cli/qrun.h"
 #include "runtime/generate.h"
 
@@ -52,7 +53,8 @@ static int64_t fresh_seed(void) {
 
 static bool speaker_start(speaker *self, qrun *run, qerror *err) {
     const qrun_arguments *args = run->args;
-    if (!generation_settings_read(&self->settings, run->model.file, args->stops.count, err) || !start_session(run, err))
+    if (!generation_settings_read(&self->settings, run->model.file, args->stops.count, err) ||
+        !start_session(run, context_of(run), err))
         return false;
     for (size_t i = 0; i < args->stops.count; i++)
         self->settings.stops[self->settings.stop_count++] = args->stops.items[i];
@@ -159,9 +161,9 @@ static void go_back(conversation *talk, int messages, size_t transcript_bytes) {
 
 static bool encode_turn(conversation *talk, const char *line, token_list *prompt, qerror *err) {
     qrun *run = talk->run;
-    if (!check_is_text(line, strlen(line), "the message", err)) return false;
+    if (!text_check(line, strlen(line), "the message", err)) return false;
     say(talk, "user", line);
-    return (run->chat.template ? chat_encode(&run->chat, prompt, err)
+    return (run->chat.template ? encode_chat(run, prompt, err)
                                : tokenizer_encode(run->tokenizer, talk->transcript.data, talk->transcript.size,
                                                   ENCODE_TEXT, prompt, err)) &&
            check_prompt_fits(prompt->count, context_of(run), err);

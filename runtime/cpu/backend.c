@@ -140,8 +140,8 @@ backend *cpu_backend_open_with(const cpu_kernels *kernels, const backend_config 
     self->config = *config;
     self->kernels = kernels;
     self->threads = (uint32_t)omp_get_max_threads();
-    snprintf(self->base.description, sizeof self->base.description, "%s, %u thread%s", kernels->name, self->threads,
-             self->threads == 1 ? "" : "s");
+    snprintf(self->base.description, sizeof self->base.description, "%s, %u thread%s", kernels->math.name,
+             self->threads, self->threads == 1 ? "" : "s");
     if (alloc_scratch(self, err)) return &self->base;
     cpu_destroy(&self->base);
     return NULL;

@@ -33,7 +33,7 @@ ALWAYS_INLINE void add_streamed_floats(code_kind codes, const uint8_t *weights, 
     }
 }
 
-ALWAYS_INLINE void add_float_tile(uint32_t tokens, const vf *weights, size_t columns, const float *inputs,
+ALWAYS_INLINE void add_float_tile(uint32_t tokens, const float *weights, size_t columns, const float *inputs,
                                   size_t stride, float *out) {
     vf sums[FLOAT_TILE * STRIPS];
     UNROLLED for (size_t i = 0; i < tokens * STRIPS; i++) {
@@ -41,7 +41,7 @@ ALWAYS_INLINE void add_float_tile(uint32_t tokens, const vf *weights, size_t col
     }
     for (size_t k = 0; k < columns; k++) {
         UNROLLED for (size_t i = 0; i < tokens * STRIPS; i++) {
-            sums[i] += weights[k * STRIPS + i % STRIPS] * inputs[i / STRIPS * stride + k];
+            sums[i] += vf_load(weights + k * PANEL_ROWS + i % STRIPS * LANES) * inputs[i / STRIPS * stride + k];
         }
     }
     UNROLLED for (size_t i = 0; i < tokens * STRIPS; i++) {
@@ -49,12 +49,11 @@ ALWAYS_INLINE void add_float_tile(uint32_t tokens, const vf *weights, size_t col
     }
 }
 
-__attribute__((noinline)) static void add_widened(const vf *weights, size_t columns, const matrix_input *input,
-                                                  size_t first_column, float *out) {
-    for (size_t t = 0; t < input->tokens; t += FLOAT_TILE) {
-        const float *inputs = input->floats + t * input->stride + first_column;
-        WITH_CONSTANT(tokens, MIN_OF(FLOAT_TILE, input->tokens - t), FLOAT_TILE,
-                      add_float_tile(tokens, weights, columns, inputs, input->stride, out + t * PANEL_ROWS))
+__attribute__((noinline)) static void add_panel_products(const float *panel, size_t depth, const float *rows,
+                                                         size_t stride, size_t count, float *out) {
+    for (size_t t = 0; t < count; t += FLOAT_TILE) {
+        WITH_CONSTANT(tokens, MIN_OF(FLOAT_TILE, count - t), FLOAT_TILE,
+                      add_float_tile(tokens, panel, depth, rows + t * stride, stride, out + t * PANEL_ROWS))
     }
 }
 
@@ -65,16 +64,16 @@ ALWAYS_INLINE void add_floats(code_kind codes, const uint8_t *weights, size_t co
             add_streamed_floats(codes, weights, columns, input->floats + t * input->stride, out + t * PANEL_ROWS);
         return;
     }
-    vf widened[WIDENED_COLUMNS * STRIPS];
+    alignas(LINE_BYTES) float widened[WIDENED_COLUMNS * PANEL_ROWS];
     for (size_t first = 0; first < columns; first += WIDENED_COLUMNS) {
         size_t count = MIN_OF(WIDENED_COLUMNS, columns - first);
         for (size_t k = 0; k < count; k += 2, weights += pair_bytes(codes)) {
             __builtin_prefetch(weights + WIDENED_COLUMNS / 2 * pair_bytes(codes), 0, 2);
             UNROLLED for (size_t i = 0; i < 2 * STRIPS; i++) {
-                widened[k * STRIPS + i] = load_column(codes, weights, i / STRIPS, i % STRIPS);
+                vf_store(widened + k * PANEL_ROWS + i * LANES, load_column(codes, weights, i / STRIPS, i % STRIPS));
             }
         }
-        add_widened(widened, count, input, first, out);
+        add_panel_products(widened, count, input->floats + first, input->stride, input->tokens, out);
     }
 }
 

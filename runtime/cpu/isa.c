@@ -21,8 +21,13 @@ const cpu_kernels *cpu_choose_kernels(qerror *err) {
     size_t count = cpu_kernel_sets(sets);
     const char *wanted = getenv("QRUN_ISA");
     for (size_t i = 0; i < count; i++)
-        if (!wanted || !*wanted || strcmp(wanted, sets[i]->name) == 0) return sets[i];
+        if (!wanted || !*wanted || strcmp(wanted, sets[i]->math.name) == 0) return sets[i];
     error_set(err, "QRUN_ISA is \"%s\"; expected avx512, avx2 or portable, and on this CPU at most %s", wanted,
-              sets[0]->name);
+              sets[0]->math.name);
     return NULL;
+}
+
+const host_math *host_math_choose(qerror *err) {
+    const cpu_kernels *kernels = cpu_choose_kernels(err);
+    return kernels ? &kernels->math : NULL;
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "format/decoder.h"
-#include "runtime/backend.h"
+#include "runtime/host_math.h"
 
 #include <stdalign.h>
 
@@ -29,7 +29,8 @@ typedef struct {
 /* The input of a projection, in the forms that its matrices need. */
 typedef struct {
     uint32_t tokens;
-    float *floats; /* [tokens, stride], zero past the last column */
+    const float *column_scales; /* the matrix's, or NULL */
+    float *floats;              /* [tokens, stride], zero past the last column */
     size_t stride;
     input_stretch *stretches; /* [stretch, tokens] */
 } matrix_input;
@@ -63,9 +64,10 @@ typedef struct {
 } attention_row;
 
 typedef struct {
-    const char *name;
+    host_math math;
 
-    /* Copies a row of `columns`, normalized if there is a gain, to input->floats, and rounds it if `round` is set. */
+    /* Copies a row of `columns`, normalized or scaled as its matrices ask, to input->floats, and rounds it if `round`
+     * is set. */
     void (*prepare)(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns, bool round,
                     const matrix_input *input, uint32_t token);
     /* out[token][16] = one panel's rows times each token's input. */

@@ -12,4 +12,5 @@ static void multiply(const cpu_matrix *matrix, uint32_t panel, const matrix_inpu
         multiply_integers(matrix, panel, input, out);
 }
 
-const cpu_kernels KERNELS = {KERNELS_NAME, prepare, multiply, activate, remember, attend};
+const cpu_kernels KERNELS = {
+    {KERNELS_NAME, add_panel_products, normalize, sum_softmax}, prepare, multiply, activate, remember, attend};

@@ -97,6 +97,7 @@ void cpu_project(backend *base, const projection *what, const float *in, float *
         job.panels += weight->layout.panels;
         job.out_width += weight->layout.rows;
     }
+    job.input.column_scales = matrix_column_scales(first, job.matrices[0].data);
     job.shares = MIN_OF(ROUND_UP(job.panels * first->panel_bytes * count / SHARE_BYTES + 1, self->threads), job.panels);
     queue_add(&self->queue, prepare_token, count, &job, sizeof job);
     queue_add(&self->queue, run_panels, job.shares, &job, sizeof job);

@@ -1,4 +1,4 @@
-/* Kernels that work along one token's row: norms, rounding to 16 bits, activation functions. */
+/* Kernels that work along one token's row: norms, rounding to 16 bits, activation functions, softmax. */
 #pragma once
 
 #include "runtime/cpu/common_tmpl.h"
@@ -61,6 +61,11 @@ static void prepare(const decoder_shape *shape, const projection *what, const fl
         normalize(shape, what, row, columns, values);
     else
         memcpy(values, row, columns * sizeof *row);
+    if (input->column_scales) {
+#pragma omp simd
+        for (size_t i = 0; i < columns; i++)
+            values[i] *= input->column_scales[i];
+    }
     memset(values + columns, 0, (blocks * BLOCK_COLUMNS - columns) * sizeof *values);
     for (size_t first = 0; round && first < blocks; first += RUN_BLOCKS) {
         input_stretch *out = &input->stretches[first / STRETCH_BLOCKS * input->tokens + token];
@@ -88,4 +93,30 @@ static void activate(activation function, float *values, const float *factors, s
         vf result = activated(function, vf_load(values + i));
         vf_store(values + i, factors ? result * vf_load(factors + i) : result);
     }
+}
+
+/* The lanes past the last logit lie so far below the peak that they weigh nothing. */
+ALWAYS_INLINE vf load_below_peak(peaked_logits row, size_t first, size_t count) {
+    if (first + LANES <= count) return vf_load(row.logits + first) - row.peak;
+    vf rest = vf_all(-1000);
+    for (size_t i = first; i < count; i++)
+        rest[i - first] = row.logits[i] - row.peak;
+    return rest;
+}
+
+/* Floats sum only short stretches: beside the peak's weight of 1, they would lose the many small ones. */
+static softmax_sums sum_softmax(peaked_logits row, peaked_logits other, size_t count) {
+    enum { STRETCH = 256 };
+    softmax_sums sums = {0};
+    for (size_t first = 0; first < count; first += STRETCH) {
+        vf weights = {0}, gaps = {0};
+        for (size_t i = first; i < MIN_OF(first + STRETCH, count); i += LANES) {
+            vf below = load_below_peak(row, i, count), weight = vf_exp(below);
+            weights += weight;
+            gaps += weight * (below - load_below_peak(other, i, count));
+        }
+        sums.weight += vf_sum(weights);
+        sums.gap += vf_sum(gaps);
+    }
+    return sums;
 }

@@ -84,17 +84,22 @@ static void cuda_embed(backend *self, const qtensor *tokens, const qtensor *posi
     record(cuda, cuda_ok(launch_embed(&cuda->device.queue, &job), "embedding", &cuda->error));
 }
 
-static projection_input describe_input(const decoder_shape *shape, const projection *what, const float *rows,
+/* Column scales pass as the gain of a norm that divides by 1, so the kernels need no path for them. */
+static projection_input describe_input(const cuda_backend *cuda, const projection *what, const float *rows,
                                        uint32_t tokens) {
-    uint32_t columns = what->parts[0].weight->layout.columns;
-    uintptr_t addresses = (uintptr_t)rows | (uintptr_t)what->norm_gain | (uintptr_t)what->norm_bias;
+    const decoder_shape *shape = cuda->config.shape;
+    device_matrix first = weights_matrix(&cuda->weights, what->parts[0].weight);
+    const float *gain = what->norm_gain ? what->norm_gain : matrix_column_scales(&first.layout, first.data);
+    uint32_t columns = first.layout.columns;
+    uintptr_t addresses = (uintptr_t)rows | (uintptr_t)gain | (uintptr_t)what->norm_bias;
     return (projection_input){.rows = rows,
-                              .gain = what->norm_gain,
+                              .gain = gain,
                               .bias = what->norm_bias,
                               .tokens = tokens,
                               .columns = columns,
-                              .norm = shape->norm,
-                              .epsilon = shape->norm_epsilon,
+                              .norm = what->norm_gain ? shape->norm : NORM_RMS,
+                              .square_weight = what->norm_gain ? 1 / (float)columns : 0,
+                              .epsilon = what->norm_gain ? shape->norm_epsilon : 1,
                               .aligned = (addresses | columns * sizeof(float)) % sizeof(float[QUAD_COLUMNS]) == 0};
 }
 
@@ -114,7 +119,7 @@ static bool takes_blas(cuda_backend *cuda, uint32_t tokens) {
 static void cuda_project(backend *self, const projection *what, const float *in, float *out, uint32_t count) {
     cuda_backend *cuda = cuda_of(self);
     if (cuda->failed) return;
-    projection_job job = {.in = describe_input(cuda->config.shape, what, in, count),
+    projection_job job = {.in = describe_input(cuda, what, in, count),
                           .out = {.mode = what->output, .function = cuda->config.shape->activation},
                           .count = what->count};
     job.out.rows = out;

@@ -55,8 +55,8 @@ typedef struct {
     const float *gain, *bias; /* of the norm, as in `projection` */
     uint32_t tokens, columns;
     norm_kind norm;
-    float epsilon;
-    bool aligned; /* every row, the gain and the bias can be read 16 bytes at a time */
+    float square_weight, epsilon; /* the norm divides by the root of square_weight * (sum of squares) + epsilon */
+    bool aligned;                 /* every row, the gain and the bias can be read 16 bytes at a time */
 } projection_input;
 
 typedef struct {

@@ -18,7 +18,7 @@ DEVICE const float *input_row(const projection_input &in, uint32_t token) {
 }
 
 DEVICE float norm_factor(const projection_input &in, float squares) {
-    return 1 / sqrtf(squares / (float)in.columns + in.epsilon);
+    return 1 / sqrtf(squares * in.square_weight + in.epsilon);
 }
 
 /* A norm is (x - mean) * factor * gain + bias. */

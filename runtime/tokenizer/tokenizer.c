@@ -108,6 +108,10 @@ int32_t tokenizer_find(const tokenizer *self, const char *text) {
     return found ? (int32_t)byte_id : -1;
 }
 
+int32_t tokenizer_bos(const tokenizer *self) {
+    return self->section.prefix_count ? (int32_t)self->section.prefix_ids[0] : -1;
+}
+
 bool tokenizer_strips_leading_space(const tokenizer *self) {
     return self->section.flags & TOKENIZER_STRIP_SPACE;
 }

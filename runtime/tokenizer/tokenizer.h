@@ -45,5 +45,8 @@ bool tokenizer_is_special(const tokenizer *self, int32_t id);
 /* The token that decodes to exactly `text`, added tokens first; or -1. */
 int32_t tokenizer_find(const tokenizer *self, const char *text);
 
+/* The token that ENCODE_TEXT puts first, or -1. */
+int32_t tokenizer_bos(const tokenizer *self);
+
 /* True if decoding drops one space from the start of a whole text, as SentencePiece does. */
 bool tokenizer_strips_leading_space(const tokenizer *self);

@@ -100,6 +100,8 @@ def read_matrix(cursor, matrix):
     if scales == "nested":
         scale_map, mean, second = cursor.floats(256), cursor.floats(1), cursor.floats(math.ceil(rows * groups / 256))
     cursor.skip_padding()
+    column_scales = cursor.floats(columns) if matrix["column_scales"] else np.float32(1)
+    cursor.skip_padding()
 
     entries, words = [], []
     for _ in range(panels):
@@ -111,7 +113,7 @@ def read_matrix(cursor, matrix):
     entries = np.concatenate(entries)[:rows]
     values = decode_codes(np.concatenate(words)[:rows], codes, bits)[:, :columns]
     if scales == "none":
-        return values
+        return values * column_scales
 
     if scales == "nested":
         group_number = np.arange(rows * groups).reshape(rows, groups, 1)
@@ -122,7 +124,7 @@ def read_matrix(cursor, matrix):
     scale = entry_of_column[..., 0]
     offset = entry_of_column[..., 1] if scales == "bf16+offset" else np.float32(0)
     levels = table[values] if codes == "table" else (values - 2 ** (bits - 1)).astype(np.float32)
-    return levels * scale + offset
+    return (levels * scale + offset) * column_scales
 
 
 def read_tensor(cursor, entry):

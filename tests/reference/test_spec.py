@@ -161,7 +161,7 @@ def test_worked_examples_cover_every_kind_of_code_and_scale():
 
 @pytest.mark.parametrize("example", worked_examples(), ids=lambda example: f"{example['codes']}-{example['bits']}")
 def test_worked_example_decodes_to_its_values(example):
-    matrix = {**example, "bits": int(example["bits"]), "group": 0, "rows": 1, "columns": 8}
+    matrix = {**example, "bits": int(example["bits"]), "group": 0, "column_scales": False, "rows": 1, "columns": 8}
     cursor = qm_reader.Cursor(example_bytes(example))
 
     values = qm_reader.read_matrix(cursor, matrix)

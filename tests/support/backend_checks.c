@@ -212,7 +212,13 @@ void check_every_encoding(backend_opener *open, const uint32_t *token_counts) {
 
 void check_every_fusion(backend_opener *open, const uint32_t *token_counts) {
     const encoding *e = sample_encodings;
+    encoding scaled[] = {e[0], e[2], e[3]};
+    for (size_t i = 0; i < COUNT_OF(scaled); i++)
+        scaled[i].column_scales = true;
     const projection_case cases[] = {
+        {{scaled[0]}, {50}, 300, .output = OUTPUT_ADD, .has_bias = true, .norm = NORM_LAYER, .outlier = 3000},
+        {{scaled[1]}, {20}, 129, .output = OUTPUT_ADD},
+        {{scaled[2]}, {20}, 57, .output = OUTPUT_STORE},
         {{e[0], e[1], e[2]}, {40, 13, 13}, 200, .has_norm = true, .has_bias = true},
         {{e[3], e[0], e[6]}, {16, 32, 5}, 72, .has_norm = true, .norm = NORM_LAYER, .outlier = 500},
         {{e[0]}, {50}, 300, .output = OUTPUT_ADD, .has_bias = true, .outlier = 200000},

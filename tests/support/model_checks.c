@@ -9,7 +9,7 @@
 #define MAX_KL_QUANTIZED 2e-3
 #define MAX_KL_FLOAT 1e-4
 
-static bool run_prompt(const char *path, const session_options *options, uint32_t prefill, uint32_t count,
+static bool run_prompt(const char *path, const forward_options *options, uint32_t prefill, uint32_t count,
                        float *logits, qerror *err) {
     int32_t tokens[TINY_PROMPT_TOKENS];
     tiny_prompt(tokens);
@@ -26,7 +26,7 @@ static bool run_prompt(const char *path, const session_options *options, uint32_
 float *tiny_logits(backend_opener *open, const char *path, cache_kind cache, uint32_t prefill, uint32_t count) {
     qerror err;
     float *logits = must_alloc((size_t)count * TINY_VOCABULARY, sizeof *logits);
-    assert_ok(run_prompt(path, &(session_options){open, 0, cache}, prefill, count, logits, &err));
+    assert_ok(run_prompt(path, &(forward_options){open, 0, cache}, prefill, count, logits, &err));
     return logits;
 }
 
@@ -88,6 +88,6 @@ void check_damage_is_an_error(backend_opener *open) {
         qfile_close(file);
         flip_bit(path, last_byte, 3);
         float logits[2 * TINY_VOCABULARY];
-        assert_fails(run_prompt(path, &(session_options){open, 0, CACHE_F16}, 2, 2, logits, &err), names[i]);
+        assert_fails(run_prompt(path, &(forward_options){open, 0, CACHE_F16}, 2, 2, logits, &err), names[i]);
     }
 }

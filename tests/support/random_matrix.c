@@ -8,21 +8,21 @@
 #include <math.h>
 
 const encoding sample_encodings[] = {
-    {CODES_UNIFORM, 4, SCALES_BF16_OFFSET, 128},
-    {CODES_UNIFORM, 8, SCALES_BF16, 0},
-    {CODES_TABLE, 4, SCALES_NESTED, 64},
-    {CODES_BF16, 16, SCALES_NONE, 0},
-    {CODES_UNIFORM, 6, SCALES_BF16_OFFSET, 256},
-    {CODES_F16, 16, SCALES_NONE, 0},
-    {CODES_F32, 32, SCALES_NONE, 0},
-    {CODES_UNIFORM, 8, SCALES_BF16_OFFSET, 64},
-    {CODES_UNIFORM, 4, SCALES_BF16_OFFSET, 32},
-    {CODES_TABLE, 4, SCALES_F32, 32},
-    {CODES_UNIFORM, 1, SCALES_BF16, 32},
-    {CODES_UNIFORM, 2, SCALES_BF16_OFFSET, 96},
-    {CODES_UNIFORM, 3, SCALES_F32, 128},
-    {CODES_UNIFORM, 5, SCALES_NESTED, 32},
-    {CODES_UNIFORM, 7, SCALES_BF16_OFFSET, 0},
+    {CODES_UNIFORM, 4, SCALES_BF16_OFFSET, .group = 128},
+    {CODES_UNIFORM, 8, SCALES_BF16, .group = 0},
+    {CODES_TABLE, 4, SCALES_NESTED, .group = 64},
+    {CODES_BF16, 16, SCALES_NONE, .group = 0},
+    {CODES_UNIFORM, 6, SCALES_BF16_OFFSET, .group = 256},
+    {CODES_F16, 16, SCALES_NONE, .group = 0},
+    {CODES_F32, 32, SCALES_NONE, .group = 0},
+    {CODES_UNIFORM, 8, SCALES_BF16_OFFSET, .group = 64},
+    {CODES_UNIFORM, 4, SCALES_BF16_OFFSET, .group = 32},
+    {CODES_TABLE, 4, SCALES_F32, .group = 32},
+    {CODES_UNIFORM, 1, SCALES_BF16, .group = 32},
+    {CODES_UNIFORM, 2, SCALES_BF16_OFFSET, .group = 96},
+    {CODES_UNIFORM, 3, SCALES_F32, .group = 128},
+    {CODES_UNIFORM, 5, SCALES_NESTED, .group = 32},
+    {CODES_UNIFORM, 7, SCALES_BF16_OFFSET, .group = 0},
     {0},
 };
 
@@ -47,8 +47,10 @@ static void append_prefix(buffer *out, const matrix_layout *layout, float scale,
         append_float(out, CODES_F32, (float)(2 * random_unit(random) - 1));
     for (int i = 0; layout->encoding.scales == SCALES_NESTED && i < NESTED_MAP_ENTRIES; i++)
         append_float(out, CODES_F32, (float)(random_unit(random) - 0.5) / 2);
-    while (out->size < layout->prefix_bytes)
+    while (out->size < column_scale_offset(layout))
         append_float(out, CODES_F32, around(scale, random));
+    while (out->size < layout->prefix_bytes)
+        append_float(out, CODES_F32, around(1, random));
 }
 
 static void append_panel(buffer *out, const matrix_layout *layout, float scale, random_state *random) {

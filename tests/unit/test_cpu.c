@@ -77,7 +77,7 @@ int main(void) {
     int failures = 0;
     for (size_t i = 0; i < count; i++) {
         kernels = sets[i];
-        failures += cmocka_run_group_tests_name(kernels->name, tests, NULL, NULL);
+        failures += cmocka_run_group_tests_name(kernels->math.name, tests, NULL, NULL);
     }
     return failures != 0;
 }

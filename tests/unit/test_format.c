@@ -30,8 +30,8 @@ TEST(codes_of_every_width_lie_where_the_spec_says) {
     for (uint32_t bits = 1; bits <= 8; bits++) {
         qerror err;
         matrix_layout layout;
-        assert_ok(
-            matrix_layout_init(&layout, (encoding){CODES_UNIFORM, bits, SCALES_F32, 32}, PANEL_ROWS, COLUMNS, &err));
+        assert_ok(matrix_layout_init(&layout, (encoding){CODES_UNIFORM, bits, SCALES_F32, .group = 32}, PANEL_ROWS,
+                                     COLUMNS, &err));
         assert_int_equal(layout.bytes, 128 + 128 * bits);
         uint8_t *panel = must_alloc(layout.bytes, 1), codes[PANEL_ROWS][COLUMNS];
         for (uint32_t row = 0; row < PANEL_ROWS; row++) {

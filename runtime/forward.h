@@ -1,0 +1,73 @@
+/* The forward pass, written once over a back end's operations: a batch of tokens through the whole model, or through
+ * one piece of it. Operations may return before they are done; forward_finish() reports their failures. */
+#pragma once
+
+#include "runtime/backend.h"
+#include "runtime/model.h"
+
+typedef backend *backend_opener(const backend_config *config, qerror *err);
+
+typedef struct {
+    backend_opener *open_backend;
+    uint32_t context; /* 0 for the model's own */
+    cache_kind cache;
+} forward_options;
+
+/* The kinds of operation that a profile tells apart. The first four are a layer's stages. */
+typedef enum { WORK_ATTENTION = LAYER_STAGES, WORK_EMBEDDING, WORK_HEAD, WORK_KINDS } work_kind;
+
+extern const char *const work_kind_names[WORK_KINDS];
+
+/* Sees the input of each stage of a layer: before its norm, and in the back end's memory. */
+typedef struct {
+    void (*see)(void *context, stage_role role, const projection *what, const float *rows, uint32_t count);
+    void *context;
+} stage_observer;
+
+typedef struct {
+    projection stages[LAYER_STAGES];
+} layer_plan;
+
+/* It must stay where it was opened. */
+typedef struct {
+    const model *model;
+    backend *device;
+    uint32_t context;
+    uint32_t max_rows; /* of a batch */
+    float *hidden;     /* in the back end's memory: the state of each row between two layers */
+    projection head;
+
+    stage_observer observer; /* the caller may set these two */
+    double *profile;         /* each operation is then waited for, and its seconds added to profile[its work_kind] */
+
+    decoder_shape device_shape;
+    layer_plan *layers;
+    float *qkv, *attended, *mlp, *logits;
+    uint32_t logit_rows, sequences;
+    token_batch batch;
+    double profile_clock;
+} forward;
+
+/* Each of the `caches` holds the keys and values of one layer for one sequence. The model must outlive the pass. Close
+ * it either way. */
+bool forward_open(forward *self, const model *source, const forward_options *options, uint32_t caches, qerror *err);
+void forward_close(forward *self);
+
+bool forward_check_tokens(const decoder_shape *shape, const int32_t *tokens, size_t count, qerror *err);
+
+/* Names the rows of the calls below: `sequences` runs of batch.count tokens, end to end, all from one position. */
+void forward_begin(forward *self, token_batch batch, uint32_t sequences);
+void forward_embed(forward *self);
+
+/* Sequence s uses the cache first_cache + s. Every row is cached, but only those from `first_wanted` on get the
+ * layer's output. */
+void forward_layer(forward *self, uint32_t layer, uint32_t first_cache, uint32_t first_wanted);
+
+/* Writes [count, vocabulary] to host memory. */
+void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logits);
+
+/* All three, with a cache for each layer of each sequence, for the logits of the last `scored` rows. */
+void forward_model(forward *self, uint32_t scored, float *logits);
+
+/* Waits. Fails on damaged weights, and if any of the `rows` of logits is not finite. */
+bool forward_finish(forward *self, const float *logits, size_t rows, qerror *err);
