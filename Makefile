@@ -42,7 +42,7 @@ $(KERNEL_OBJECTS): $(BUILD)/obj/runtime/cpu/kernels_%.o: runtime/cpu/kernels_tmp
 	$(COMPILE) $(KERNEL_FLAGS) $(ISA_FLAGS_$*) -DSIMD_HEADER='"runtime/cpu/simd_$*.h"' -c $< -o $@
 
 # Below -O3, GCC leaves loops of unknown length scalar.
-$(call objects,common/half.c quantize/method.c): EXTRA_FLAGS += -O3
+$(call objects,common/half.c $(addprefix quantize/,awq_scales.c clip.c input_stats.c method.c stream.c)): EXTRA_FLAGS += -O3
 
 $(BUILD)/obj/%.o: %.c
 	$(call announce,CC)

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -33,6 +34,21 @@ bool input_read(const input_file *file, uint64_t offset, void *bytes, size_t siz
         done += (size_t)got;
     }
     return true;
+}
+
+void input_append_stamp(const input_file *file, buffer *out) {
+    struct stat status = {0};
+    fstat(file->descriptor, &status);
+    buffer_append(out, &status.st_size, sizeof status.st_size);
+    buffer_append(out, &status.st_mtim, sizeof status.st_mtim);
+    buffer_append(out, &status.st_ctim, sizeof status.st_ctim);
+}
+
+uint8_t *input_map(const input_file *file, uint64_t bytes, qerror *err) {
+    void *mapping = mmap(NULL, bytes, PROT_READ, MAP_SHARED, file->descriptor, 0);
+    if (mapping != MAP_FAILED) return mapping;
+    error_set(err, "cannot map the file: %s", strerror(errno));
+    return NULL;
 }
 
 void input_close(input_file *file) {

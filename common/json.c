@@ -10,8 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool fail_at(const char *text, size_t offset, const char *problem, qerror *err) {
-    size_t line = 1, column = 1;
+static bool fail_at(const char *text, size_t first_line, size_t offset, const char *problem, qerror *err) {
+    size_t line = first_line, column = 1;
     for (size_t i = 0; i < offset; i++) {
         bool starts_character = (text[i] & 0xc0) != 0x80;
         line += text[i] == '\n';
@@ -26,15 +26,15 @@ static bool is_safe_unicode_escape(const char *digits) {
 }
 
 /* Appends `text`, which ends in a NUL, to `out` with each bare NaN or Infinity replaced by null. */
-static bool prepare_for_cjson(const char *text, size_t size, buffer *out, qerror *err) {
+static bool prepare_for_cjson(const char *text, size_t size, size_t first_line, buffer *out, qerror *err) {
     static const char *const non_finite[] = {"NaN", "Infinity", "-Infinity"};
     bool in_string = false;
     size_t copied = 0;
     for (size_t at = 0; at < size; at++) {
-        if (text[at] == '\0') return fail_at(text, at, "a NUL byte; JSON must be UTF-8 text", err);
+        if (text[at] == '\0') return fail_at(text, first_line, at, "a NUL byte; JSON must be UTF-8 text", err);
         if (text[at] == '"') in_string = !in_string;
         if (in_string && text[at] == '\\' && text[++at] == 'u' && !is_safe_unicode_escape(text + at + 1))
-            return fail_at(text, at, "a \\u escape that is malformed or stands for NUL", err);
+            return fail_at(text, first_line, at, "a \\u escape that is malformed or stands for NUL", err);
         if (in_string || !(text[at] == 'N' || text[at] == 'I' || text[at] == '-')) continue;
         for (size_t i = 0; i < COUNT_OF(non_finite); i++) {
             if (at < copied || !text_starts_with(text + at, non_finite[i])) continue;
@@ -47,10 +47,10 @@ static bool prepare_for_cjson(const char *text, size_t size, buffer *out, qerror
     return true;
 }
 
-static bool check_encoding(const char *text, size_t size, qerror *err) {
+static bool check_encoding(const char *text, size_t size, size_t first_line, qerror *err) {
     if (text_is_utf16(text, size)) return fail(err, "the text is UTF-16; save it as UTF-8");
     size_t valid = text_valid_utf8(text, size);
-    return valid == size || fail_at(text, valid, "not valid UTF-8", err);
+    return valid == size || fail_at(text, first_line, valid, "not valid UTF-8", err);
 }
 
 /* cJSON stops at a mistake or one character after it. */
@@ -71,20 +71,24 @@ static const char *name_mistake(const buffer *text, size_t offset) {
     return offset < text->size ? "not valid JSON" : "the JSON ends too early";
 }
 
-cJSON *json_parse(const char *text, size_t size, qerror *err) {
+cJSON *json_parse_line(const char *text, size_t size, size_t first_line, qerror *err) {
     size_t mark = text_bom_bytes(text, size);
     buffer ended = {0}, prepared = {0};
     buffer_append(&ended, size ? text + mark : "", size - mark);
     cJSON *value = NULL;
-    if (check_encoding(ended.data, ended.size, err) && prepare_for_cjson(ended.data, ended.size, &prepared, err)) {
+    if (check_encoding(ended.data, ended.size, first_line, err) && prepare_for_cjson(ended.data, ended.size, first_line, &prepared, err)) {
         const char *end = prepared.data;
         value = cJSON_ParseWithLengthOpts(prepared.data, prepared.size + 1, &end, true);
         size_t offset = (size_t)(end - prepared.data);
-        if (!value) fail_at(prepared.data, offset, name_mistake(&prepared, offset), err);
+        if (!value) fail_at(prepared.data, first_line, offset, name_mistake(&prepared, offset), err);
     }
     buffer_free(&ended);
     buffer_free(&prepared);
     return value;
+}
+
+cJSON *json_parse(const char *text, size_t size, qerror *err) {
+    return json_parse_line(text, size, 1, err);
 }
 
 cJSON *json_read_object(const char *path, qerror *err) {

@@ -13,6 +13,9 @@
  * line and column. A string holding \u0000, which cJSON would cut short, is an error. Free with cJSON_Delete(). */
 cJSON *json_parse(const char *text, size_t size, qerror *err);
 
+/* The same for a text that starts on a later line of its file. */
+cJSON *json_parse_line(const char *text, size_t size, size_t first_line, qerror *err);
+
 /* The same for a file, whose path then leads every error. The value must be an object. */
 cJSON *json_read_object(const char *path, qerror *err);
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum {
     ARENA_BLOCK_BYTES = 64 << 10,
@@ -68,6 +69,11 @@ void pages_free(void *pages) {
     size_t length;
     memcpy(&length, mapping, sizeof length);
     munmap(mapping, length);
+}
+
+void pages_release(void *start, size_t bytes) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)start % page;
+    if (bytes > skipped) madvise((char *)start + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
 }
 
 void *arena_alloc(arena *pool, size_t count, size_t size) {

@@ -35,6 +35,9 @@ void *must_reserve(void *items, size_t *capacity, size_t needed, size_t size);
 void *pages_alloc(size_t bytes, const char *purpose, qerror *err);
 void pages_free(void *pages);
 
+/* Gives back the memory of the whole pages inside a range, whose contents are then unspecified. */
+void pages_release(void *start, size_t bytes);
+
 /* Many allocations with one lifetime. A zeroed arena is empty. */
 typedef struct {
     struct arena_block *newest;

@@ -14,13 +14,22 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { WRITEBACK_BYTES = 8 << 20 };
+enum { WRITEBACK_BYTES = 8 << 20, MAX_OPEN = 2 };
 
-static const char *_Atomic unfinished_path;
+static const char *_Atomic unfinished_paths[MAX_OPEN];
 
 static void remove_unfinished(void) {
-    const char *path = unfinished_path;
-    if (path) unlink(path);
+    for (size_t i = 0; i < MAX_OPEN; i++) {
+        const char *path = unfinished_paths[i];
+        if (path) unlink(path);
+    }
+}
+
+static void replace_unfinished(const char *old, const char *new) {
+    size_t i = 0;
+    while (i < MAX_OPEN && unfinished_paths[i] != old)
+        i++;
+    if (i < MAX_OPEN) unfinished_paths[i] = new;
 }
 
 static void remove_unfinished_and_stop(int number) {
@@ -54,23 +63,37 @@ static bool lock_partial(int descriptor, const char *partial_path) {
            stat(partial_path, &named) == 0 && locked.st_ino == named.st_ino;
 }
 
-static bool make_room(const output_file *file, uint64_t bytes, qerror *err) {
+bool output_reserve(const output_file *file, uint64_t bytes, qerror *err) {
+    struct stat status;
     struct statvfs disk;
-    if (ftruncate(file->descriptor, 0) != 0 || fstatvfs(file->descriptor, &disk) != 0)
+    if (fstat(file->descriptor, &status) != 0 || fstatvfs(file->descriptor, &disk) != 0)
         return fail_with_errno(file->path, err);
-    uint64_t available = (uint64_t)disk.f_bavail * disk.f_frsize;
+    uint64_t available = (uint64_t)disk.f_bavail * disk.f_frsize + (uint64_t)status.st_blocks * S_BLKSIZE;
     return available >= bytes || !disk.f_blocks ||
            fail(err, "cannot write %s: it needs %s, and the disk has %s free", file->path, text_of_bytes(bytes).text,
                 text_of_bytes(available).text);
 }
 
-bool output_open(output_file *file, const char *path, uint64_t expected_bytes, qerror *err) {
+bool output_truncate(const output_file *file, uint64_t bytes, qerror *err) {
+    return ftruncate(file->descriptor, (off_t)bytes) == 0 || fail_with_errno(file->path, err);
+}
+
+void output_keep_if_stopped(const output_file *file, bool keep) {
+    replace_unfinished(file->partial_path, NULL);
+    if (!keep) replace_unfinished(NULL, file->partial_path);
+}
+
+input_file output_as_input(const output_file *file) {
+    return (input_file){.path = file->partial_path, .descriptor = file->descriptor};
+}
+
+bool output_reopen(output_file *file, const char *path, qerror *err) {
     struct stat old;
     if (stat(path, &old) == 0 && !S_ISREG(old.st_mode))
         return fail(err, "cannot write %s: it is %s; name a file", path,
                     S_ISDIR(old.st_mode) ? "a folder" : "a device");
     char *partial_path = must_format("%s.partial", path);
-    int descriptor = open(partial_path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    int descriptor = open(partial_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (descriptor < 0 || !lock_partial(descriptor, partial_path)) {
         if (descriptor < 0)
             fail_with_errno(path, err);
@@ -82,9 +105,14 @@ bool output_open(output_file *file, const char *path, uint64_t expected_bytes, q
         return false;
     }
     *file = (output_file){must_format("%s", path), partial_path, descriptor};
-    unfinished_path = partial_path;
     clean_up_on_any_exit();
-    if (make_room(file, expected_bytes, err)) return true;
+    return true;
+}
+
+bool output_open(output_file *file, const char *path, uint64_t expected_bytes, qerror *err) {
+    if (!output_reopen(file, path, err)) return false;
+    output_keep_if_stopped(file, false);
+    if (output_truncate(file, 0, err) && output_reserve(file, expected_bytes, err)) return true;
     output_discard(file);
     return false;
 }
@@ -103,8 +131,8 @@ bool output_write(const output_file *file, uint64_t offset, const void *bytes, s
     return true;
 }
 
-static void close_output(output_file *file) {
-    unfinished_path = NULL;
+void output_suspend(output_file *file) {
+    output_keep_if_stopped(file, true);
     close(file->descriptor);
     free(file->path);
     free(file->partial_path);
@@ -123,14 +151,14 @@ bool output_commit(output_file *file, qerror *err) {
     if (fsync(file->descriptor) != 0 || rename(file->partial_path, file->path) != 0)
         return fail_with_errno(file->path, err);
     sync_folder_of(file->path);
-    close_output(file);
+    output_suspend(file);
     return true;
 }
 
 void output_discard(output_file *file) {
     if (!file->path) return;
     unlink(file->partial_path);
-    close_output(file);
+    output_suspend(file);
 }
 
 bool output_whole_file(const char *path, const void *bytes, size_t size, qerror *err) {

@@ -1,13 +1,10 @@
 /* Writes a file so that its path holds either what was there before or the whole new file, whatever happens. */
 #pragma once
 
-#include "common/error.h"
-
-#include <stddef.h>
-#include <stdint.h>
+#include "common/file.h"
 
 /* The bytes go to "<path>.partial", which a failure, Ctrl-C or a termination signal removes. After a crash, the next
- * attempt takes that file over. A zeroed output_file is closed. A process writes one at a time. */
+ * attempt takes that file over. A zeroed output_file is closed. A process has two open at most. */
 typedef struct {
     char *path, *partial_path;
     int descriptor;
@@ -15,6 +12,19 @@ typedef struct {
 
 /* Fails at once if the disk lacks `expected_bytes`, or if another process is writing the same path. */
 bool output_open(output_file *file, const char *path, uint64_t expected_bytes, qerror *err);
+
+/* The same, but what an earlier attempt left stays, and no signal removes it. output_reserve() must follow. */
+bool output_reopen(output_file *file, const char *path, qerror *err);
+
+/* Fails if the disk has no room for the file to grow to `bytes`. */
+bool output_reserve(const output_file *file, uint64_t bytes, qerror *err);
+bool output_truncate(const output_file *file, uint64_t bytes, qerror *err);
+
+/* Whether the partial file outlasts a signal. */
+void output_keep_if_stopped(const output_file *file, bool keep);
+
+/* What has been written so far, for input_read(). It borrows the file, and is not closed. */
+input_file output_as_input(const output_file *file);
 
 /* From any thread. */
 bool output_write(const output_file *file, uint64_t offset, const void *bytes, size_t size, qerror *err);
@@ -24,5 +34,8 @@ bool output_commit(output_file *file, qerror *err);
 
 /* Removes a file that was not committed. */
 void output_discard(output_file *file);
+
+/* Closes it and leaves the partial file, for output_reopen(). */
+void output_suspend(output_file *file);
 
 bool output_whole_file(const char *path, const void *bytes, size_t size, qerror *err);

@@ -17,6 +17,8 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structures are read fr
 #define SECTION_TOKENIZER "tokenizer"
 #define SECTION_CHAT "chat"
 #define SECTION_GENERATION "generation"
+#define SECTION_CALIBRATION "calibration"
+#define SECTION_EVALUATION "evaluation"
 #define SECTION_FILE_PREFIX "file:" /* followed by the name of one of the checkpoint's small files */
 
 enum {

@@ -81,8 +81,7 @@ static bool write_plain(exporter *job, const qtensor *tensor, const output_file 
     return ok;
 }
 
-/* Returns the bytes of the tensors that it describes. */
-static uint64_t make_header(const qtensor *tensors, size_t count, buffer *header) {
+uint64_t export_safetensors_header(const qtensor *tensors, size_t count, buffer *header) {
     cJSON *entries = must(cJSON_CreateObject());
     cJSON_AddStringToObject(cJSON_AddObjectToObject(entries, "__metadata__"), "format", "pt");
     uint64_t end = 0;
@@ -105,7 +104,7 @@ static uint64_t make_header(const qtensor *tensors, size_t count, buffer *header
 
 static bool write_shard(exporter *job, const char *name, const qtensor *tensors, size_t count, qerror *err) {
     buffer header = {0};
-    uint64_t data_bytes = make_header(tensors, count, &header), offset = header.size;
+    uint64_t data_bytes = export_safetensors_header(tensors, count, &header), offset = header.size;
     output_file out = {0};
     bool ok = output_open(&out, claim_path(job, name), header.size + data_bytes, err) &&
               output_write(&out, 0, header.data, header.size, err);

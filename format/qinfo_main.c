@@ -5,23 +5,34 @@
 
 enum { DESCRIBE = 1, MAP = 2, VERIFY = 4, EXPORT = 8 };
 
+static void print_description(const qfile *file, const file_report *report, bool list_tensors) {
+    if (list_tensors) report_print_tensors(report);
+    report_print_summary(report);
+    printf("\nformat %d, %s%s%s\n", QM_FORMAT_VERSION,
+           qfile_has_section(file, SECTION_DECODER) ? "runs in qrun" : "does not run in qrun",
+           qfile_has_section(file, SECTION_TOKENIZER) ? ", with a tokenizer" : "",
+           qfile_has_section(file, SECTION_CHAT) ? " and a chat template" : "");
+}
+
+static bool read_if_present(const qfile *file, const char *name, cJSON **section, qerror *err) {
+    return !qfile_has_section(file, name) || (*section = qfile_read_json(file, name, err));
+}
+
 static bool describe(const qfile *file, bool list_tensors, bool as_json, qerror *err) {
     buffer architecture = {0};
-    if (!qfile_read_architecture(file, &architecture, err)) return false;
-    file_report report = {architecture.data, .file_bytes = qfile_bytes(file), .has_errors = true};
+    cJSON *calibration = NULL, *evaluation = NULL;
+    bool ok = qfile_read_architecture(file, &architecture, err) &&
+              read_if_present(file, SECTION_CALIBRATION, &calibration, err) &&
+              read_if_present(file, SECTION_EVALUATION, &evaluation, err);
+    file_report report = {architecture.data, .file_bytes = qfile_bytes(file), .has_errors = true,
+                          .calibration = calibration, .evaluation = evaluation};
     report.tensors = qfile_tensors(file, &report.count);
-    if (as_json)
-        json_print_and_delete(report_to_json(&report));
-    else {
-        if (list_tensors) report_print_tensors(&report);
-        report_print_summary(&report);
-        printf("\nformat %d, %s%s%s\n", QM_FORMAT_VERSION,
-               qfile_has_section(file, SECTION_DECODER) ? "runs in qrun" : "does not run in qrun",
-               qfile_has_section(file, SECTION_TOKENIZER) ? ", with a tokenizer" : "",
-               qfile_has_section(file, SECTION_CHAT) ? " and a chat template" : "");
-    }
+    if (ok && as_json) json_print_and_delete(report_to_json(&report));
+    if (ok && !as_json) print_description(file, &report, list_tensors);
     buffer_free(&architecture);
-    return true;
+    cJSON_Delete(calibration);
+    cJSON_Delete(evaluation);
+    return ok;
 }
 
 static bool print_map(const qfile *file, qerror *err) {

@@ -3,9 +3,6 @@
 #include "common/memory.h"
 #include "common/text.h"
 
-#include <float.h>
-#include <math.h>
-
 #define FIELD(name, needs_reference) \
     { #name, offsetof(quality, name), needs_reference }
 
@@ -29,14 +26,13 @@ cJSON *quality_to_json(const quality *measured) {
     return object;
 }
 
-bool quality_from_json(const cJSON *object, quality *measured, qerror *err) {
-    measured->has_reference = json_member(object, "mean_kl") != NULL;
+quality quality_from_json(const cJSON *object) {
+    quality measured = {.has_reference = json_member(object, "mean_kl") != NULL};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
-        double *value = (void *)((char *)measured + fields[i].offset);
-        *value = INFINITY; /* which JSON spells as null */
-        if (!json_get_number(object, fields[i].key, 0, DBL_MAX, value, err)) return false;
+        double *value = (void *)((char *)&measured + fields[i].offset);
+        *value = cJSON_GetNumberValue(json_member(object, fields[i].key));
     }
-    return true;
+    return measured;
 }
 
 void quality_print(const quality *measured, const char *text_name, const char *reference_name) {

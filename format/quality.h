@@ -12,7 +12,9 @@ typedef struct {
 } quality;
 
 cJSON *quality_to_json(const quality *measured);
-bool quality_from_json(const cJSON *object, quality *measured, qerror *err);
+
+/* What is missing or no number is NaN. */
+quality quality_from_json(const cJSON *object);
 
 /* On stdout. `reference_name` is a word or two. */
 void quality_print(const quality *measured, const char *text_name, const char *reference_name);

@@ -3,6 +3,7 @@
 #include "common/memory.h"
 #include "common/name_index.h"
 #include "format/container.h"
+#include "format/quality.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -74,6 +75,30 @@ static void print_worst(const file_report *report) {
     }
 }
 
+/* `counts` has a number for each tensor that is concerned. */
+static void print_fallbacks(const cJSON *counts, const char *what) {
+    if (!cJSON_IsObject(counts) || !counts->child) return;
+    double total = 0;
+    for (const cJSON *count = counts->child; count; count = count->next)
+        total += cJSON_GetNumberValue(count);
+    printf("  %s: %.0f, in ", what, total);
+    text_print_line(stdout, counts->child->string);
+    printf(counts->child->next ? " and %d more\n" : "\n", cJSON_GetArraySize(counts) - 1);
+}
+
+static void print_calibration(const cJSON *section) {
+    const cJSON *tokens = json_member(section, "tokens");
+    printf(tokens ? "\ncalibrated on %.0f tokens\n" : "\ncalibrated\n", cJSON_GetNumberValue(tokens));
+    print_fallbacks(json_member(section, "dead_channels"), "dead channels, taken as typical ones");
+    print_fallbacks(json_member(section, "unreached"), "matrices that no token reached, fitted to their weights alone");
+}
+
+static void print_evaluation(const cJSON *section) {
+    quality measured = quality_from_json(section);
+    putchar('\n');
+    quality_print(&measured, json_text(section, "text") ? json_text(section, "text") : "a text", "source");
+}
+
 void report_print_summary(const file_report *report) {
     tally sum = tally_all(report);
     text_print_line(stdout, report->architecture);
@@ -81,6 +106,8 @@ void report_print_summary(const file_report *report) {
            text_of_bytes(report->file_bytes).text, bits_each(sum.bytes, sum.parameters));
     print_schemes(report);
     if (report->has_errors) print_worst(report);
+    if (report->calibration) print_calibration(report->calibration);
+    if (report->evaluation) print_evaluation(report->evaluation);
 }
 
 void report_print_tensors(const file_report *report) {
@@ -108,6 +135,8 @@ cJSON *report_to_json(const file_report *report) {
     cJSON_AddNumberToObject(object, "file_bytes", (double)report->file_bytes);
     cJSON_AddNumberToObject(object, "parameters", (double)sum.parameters);
     cJSON_AddNumberToObject(object, "bits_per_weight", bits_each(sum.bytes, sum.parameters));
+    if (report->calibration) cJSON_AddItemToObject(object, SECTION_CALIBRATION, cJSON_Duplicate(report->calibration, true));
+    if (report->evaluation) cJSON_AddItemToObject(object, SECTION_EVALUATION, cJSON_Duplicate(report->evaluation, true));
     cJSON *tensors = cJSON_AddArrayToObject(object, "tensors");
     for (size_t i = 0; i < report->count; i++) {
         cJSON *entry = tensor_to_json(&report->tensors[i]);

@@ -9,9 +9,10 @@ typedef struct {
     size_t count;
     uint64_t file_bytes;
     bool has_errors; /* false for a plan, whose sqnr_db are not known yet */
+    const cJSON *calibration, *evaluation; /* the sections, or NULL */
 } file_report;
 
-/* Totals, a line for each scheme, and the tensors that lost the most. */
+/* Totals, a line for each scheme, the tensors that lost the most, and what calibration and evaluation found. */
 void report_print_summary(const file_report *report);
 void report_print_tensors(const file_report *report);
 cJSON *report_to_json(const file_report *report);

@@ -20,7 +20,7 @@ uint64_t place_tensors(qtensor *tensors, size_t count) {
     return bytes;
 }
 
-static uint64_t data_end(const qtensor *tensors, size_t count) {
+uint64_t tensors_end(const qtensor *tensors, size_t count) {
     return count ? tensors[count - 1].offset + tensors[count - 1].bytes : sizeof(qm_header);
 }
 
@@ -73,22 +73,48 @@ static int compare_chunks(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
+static void sort_chunks(qwriter *writer) {
+    if (writer->chunks) qsort(writer->chunks, writer->chunk_count, sizeof(qm_chunk), compare_chunks);
+}
+
+bool qwriter_holds_its_chunks(qwriter *writer, const qtensor *tensors, size_t count) {
+    input_file written = output_as_input(&writer->output);
+    char *bytes = must_resize(NULL, QM_MAX_CHUNK_BYTES, 1);
+    const qtensor *tensor = tensors;
+    qerror unreadable;
+    bool holds = true;
+    sort_chunks(writer);
+    for (uint64_t i = 0, start = 0; holds && i < writer->chunk_count; start = writer->chunks[i++].end) {
+        qm_chunk chunk = writer->chunks[i];
+        for (; tensor < tensors + count && tensor->offset + tensor->bytes < chunk.end; tensor++)
+            start = tensor->offset + tensor->bytes;
+        start = MAX_OF(start, sizeof(qm_header));
+        holds = chunk.end - start <= QM_MAX_CHUNK_BYTES &&
+                input_read(&written, start, bytes, chunk.end - start, &unreadable) &&
+                qm_checksum(bytes, chunk.end - start) == chunk.checksum;
+    }
+    free(bytes);
+    return holds;
+}
+
 static bool add_tables(qwriter *writer, const qtensor *tensors, size_t count, uint64_t *file_bytes, qerror *err) {
     cJSON *index = must(cJSON_CreateArray());
     for (size_t i = 0; i < count; i++)
         cJSON_AddItemToArray(index, tensor_to_json(&tensors[i]));
-    if (writer->chunks) qsort(writer->chunks, writer->chunk_count, sizeof(qm_chunk), compare_chunks);
+    sort_chunks(writer);
+    while (writer->chunk_count && writer->chunks[writer->chunk_count - 1].end > tensors_end(tensors, count))
+        writer->chunk_count--;
     if (!qwriter_add_json(writer, SECTION_INDEX, index, err) ||
         !qwriter_add_section(writer, SECTION_CHUNKS, writer->chunks, writer->chunk_count * sizeof(qm_chunk), err))
         return false;
-    *file_bytes = data_end(tensors, count) + writer->sections.size + writer->directory.size;
+    *file_bytes = tensors_end(tensors, count) + writer->sections.size + writer->directory.size;
     return true;
 }
 
 bool qwriter_commit(qwriter *writer, const qtensor *tensors, size_t count, uint64_t *file_bytes, qerror *err) {
     if (!add_tables(writer, tensors, count, file_bytes, err)) return false;
     const buffer *sections = &writer->sections, *directory = &writer->directory;
-    uint64_t end = data_end(tensors, count);
+    uint64_t end = tensors_end(tensors, count);
     qm_header header = {
         .magic = QM_MAGIC,
         .version = QM_FORMAT_VERSION,
@@ -98,7 +124,7 @@ bool qwriter_commit(qwriter *writer, const qtensor *tensors, size_t count, uint6
         .directory_checksum = qm_checksum(directory->data, directory->size),
     };
     header.checksum = qm_checksum(&header, offsetof(qm_header, checksum));
-    return output_write(&writer->output, end, sections->data, sections->size, err) &&
+    return output_truncate(&writer->output, *file_bytes, err) && output_write(&writer->output, end, sections->data, sections->size, err) &&
            output_write(&writer->output, end + sections->size, directory->data, directory->size, err) &&
            output_write(&writer->output, 0, &header, sizeof header, err) && output_commit(&writer->output, err);
 }

@@ -16,10 +16,17 @@ typedef struct {
 /* Lays measured tensors back to back after the header. Returns the bytes that they take. */
 uint64_t place_tensors(qtensor *tensors, size_t count);
 
+/* The offset that follows placed tensors. */
+uint64_t tensors_end(const qtensor *tensors, size_t count);
+
 bool qwriter_open(qwriter *writer, const char *path, uint64_t data_bytes, qerror *err);
 
-/* Writes a piece of one matrix or plain tensor as one chunk, or as several if it is over 1 MiB. */
+/* Writes a piece of one matrix or plain tensor as one chunk, or as several if it is over 1 MiB. The space past the
+ * tensors may be filled too, from its start, as scratch that the commit drops. */
 bool qwriter_put(qwriter *writer, uint64_t offset, const void *bytes, size_t size, qerror *err);
+
+/* Whether the file still holds what its chunks say. Each tensor that has any must have all of them. */
+bool qwriter_holds_its_chunks(qwriter *writer, const qtensor *tensors, size_t count);
 
 bool qwriter_add_section(qwriter *writer, const char *name, const void *bytes, size_t size, qerror *err);
 

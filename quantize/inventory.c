@@ -140,11 +140,14 @@ static bool take_network(builder *b) {
         if (!network->position_embedding) return false;
     }
     network->layers = must_alloc(shape->layers, sizeof *network->layers);
+    b->stock->layer_starts = arena_alloc(&b->stock->strings, shape->layers + 1, sizeof(size_t));
     for (uint32_t layer = 0; layer < shape->layers; layer++) {
+        b->stock->layer_starts[layer] = b->stock->count;
         const char *prefix = arena_format(&b->stock->strings, "%s%s%" PRIu32 ".", kind->base, kind->layer, layer);
         for (stage_role role = 0; role < LAYER_STAGES; role++)
             if (!take_stage(b, prefix, role, &network->layers[layer].stages[role])) return false;
     }
+    b->stock->layer_starts[shape->layers] = b->stock->count;
     if (!take_norm(b, kind->base, kind->final_norm, &network->head.norm)) return false;
     network->head.linear.count = 1;
     network->head.linear.parts[0].weight =
@@ -219,4 +222,11 @@ bool inventory_take(inventory *stock, const checkpoint *source, qerror *err) {
 void inventory_free(inventory *stock) {
     decoder_free(&stock->network);
     arena_free(&stock->strings);
+}
+
+uint64_t inventory_source_bytes(const inventory *stock, size_t first, size_t end) {
+    uint64_t bytes = 0;
+    for (size_t i = first; i < end; i++)
+        bytes += stock->items[i].source->bytes;
+    return bytes;
 }

@@ -35,6 +35,7 @@ typedef struct {
 
     bool is_runnable;
     decoder network;
+    size_t *layer_starts; /* each layer's first item, and then the one after the last layer */
     size_t network_count;           /* the items that `network` uses, which come first */
     const source_tensor *tied_copy; /* a second copy of the embedding, which is not stored */
 } inventory;
@@ -42,3 +43,10 @@ typedef struct {
 /* For a known family, every tensor is checked against the config. Free the inventory either way. */
 bool inventory_take(inventory *stock, const checkpoint *source, qerror *err);
 void inventory_free(inventory *stock);
+
+uint64_t inventory_source_bytes(const inventory *stock, size_t first, size_t end);
+
+/* The place among the items of one of the network's tensors. */
+static inline size_t inventory_index(const inventory *stock, const qtensor *tensor) {
+    return (size_t)(tensor - stock->tensors);
+}

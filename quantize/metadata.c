@@ -5,7 +5,6 @@
 #include "quantize/tokenizer_import.h"
 #include "runtime/sampler.h"
 #include "runtime/template/template.h"
-#include "runtime/tokenizer/tokenizer.h"
 
 #include <string.h>
 
@@ -15,7 +14,7 @@ typedef struct {
     qwriter *writer;
     checkpoint *source;
     cJSON *tokenizer_config, *special_tokens, *generation_config; /* each NULL if its file does not exist */
-    tokenizer *tokenizer;
+    text_tools *tools;
     buffer *limitation;
 } importer;
 
@@ -50,8 +49,8 @@ static bool add_tokenizer(importer *in, qerror *err) {
     cJSON *json = json_read_object(path, err);
     if (!json) return false;
     buffer section = {0};
-    if (tokenizer_import(json, &section, err)) in->tokenizer = tokenizer_open(section.data, section.size, err);
-    bool ok = in->tokenizer ? qwriter_add_section(in->writer, SECTION_TOKENIZER, section.data, section.size, err)
+    if (tokenizer_import(json, &section, err)) in->tools->tokenizer = tokenizer_open(section.data, section.size, err);
+    bool ok = in->tools->tokenizer ? qwriter_add_section(in->writer, SECTION_TOKENIZER, section.data, section.size, err)
                             : fail_in(err, "%s", path);
     buffer_free(&section);
     cJSON_Delete(json);
@@ -106,6 +105,7 @@ static bool add_chat_section(importer *in, const char *template_text, qerror *er
     cJSON *variables = cJSON_AddObjectToObject(chat, "variables");
     for (size_t i = 0; i < COUNT_OF(roles); i++)
         if (special_token(in, roles[i])) cJSON_AddStringToObject(variables, roles[i], special_token(in, roles[i]));
+    in->tools->chat_section = must(cJSON_Duplicate(chat, true));
     return qwriter_add_json(in->writer, SECTION_CHAT, chat, err);
 }
 
@@ -132,8 +132,8 @@ static bool fill_stops(const importer *in, cJSON *section, qerror *err) {
     if (!add_one_or_many(ids, json_member(in->generation_config, "eos_token_id"), cJSON_IsNumber) ||
         !add_one_or_many(ids, json_member(in->source->config, "eos_token_id"), cJSON_IsNumber))
         return fail(err, "\"eos_token_id\" must be an id or a list of ids");
-    const char *spelling = in->tokenizer ? special_token(in, "eos_token") : NULL;
-    int32_t id = spelling ? tokenizer_find(in->tokenizer, spelling) : -1;
+    const char *spelling = in->tools->tokenizer ? special_token(in, "eos_token") : NULL;
+    int32_t id = spelling ? tokenizer_find(in->tools->tokenizer, spelling) : -1;
     if (id >= 0) cJSON_AddItemToArray(ids, cJSON_CreateNumber(id));
     return add_one_or_many(cJSON_AddArrayToObject(section, "stop_strings"),
                            json_member(in->generation_config, "stop_strings"), cJSON_IsString) ||
@@ -159,22 +159,27 @@ static bool add_generation(const importer *in, qerror *err) {
     return fail_in(err, "%s: %sconfig.json", in->source->folder, in->generation_config ? "generation_" : "");
 }
 
-bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, buffer *limitation, qerror *err) {
+bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools, buffer *limitation, qerror *err) {
     if (!add_provenance(writer, source, err) || !add_sidecars(writer, source, err)) return false;
     if (!stock->is_runnable) {
         buffer_printf(limitation, "qrun cannot run the architecture \"%s\"; qinfo can verify and export the file",
                       checkpoint_architecture(source));
         return true;
     }
-    importer in = {writer, source, .limitation = limitation};
+    importer in = {writer, source, .tools = tools, .limitation = limitation};
     bool ok = qwriter_add_json(writer, SECTION_DECODER, decoder_to_json(&stock->network), err) &&
               checkpoint_read_json(source, "tokenizer_config.json", &in.tokenizer_config, err) &&
               checkpoint_read_json(source, "special_tokens_map.json", &in.special_tokens, err) &&
               checkpoint_read_json(source, "generation_config.json", &in.generation_config, err) &&
-              add_tokenizer(&in, err) && (!in.tokenizer || add_chat(&in, err)) && add_generation(&in, err);
-    tokenizer_close(in.tokenizer);
+              add_tokenizer(&in, err) && (!tools->tokenizer || add_chat(&in, err)) && add_generation(&in, err);
     cJSON_Delete(in.tokenizer_config);
     cJSON_Delete(in.special_tokens);
     cJSON_Delete(in.generation_config);
     return ok;
+}
+
+void text_tools_free(text_tools *tools) {
+    tokenizer_close(tools->tokenizer);
+    cJSON_Delete(tools->chat_section);
+    *tools = (text_tools){0};
 }

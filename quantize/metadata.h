@@ -5,6 +5,16 @@
 #include "format/writer.h"
 #include "quantize/checkpoint.h"
 #include "quantize/inventory.h"
+#include "runtime/tokenizer/tokenizer.h"
 
-/* `limitation` gets one line if the packed model will lack something that a user expects, and stays empty otherwise. */
-bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, buffer *limitation, qerror *err);
+/* What turns text into this model's tokens. Either may be NULL. */
+typedef struct {
+    tokenizer *tokenizer;
+    cJSON *chat_section;
+} text_tools;
+
+/* `limitation` gets one line if the packed model will lack something that a user expects, and stays empty otherwise.
+ * Free the tools either way. */
+bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools, buffer *limitation,
+                  qerror *err);
+void text_tools_free(text_tools *tools);

@@ -1,123 +1,8 @@
 #include "quantize/method.h"
 
-#include "common/half.h"
-#include "common/memory.h"
-#include "common/vectorize.h"
 #include "format/encode.h"
+#include "quantize/hqq.h"
 #include "quantize/nf4.h"
-
-#include <assert.h>
-#include <float.h>
-#include <math.h>
-
-enum {
-    HQQ_PASSES = 20,
-    HQQ_FRACTION_BITS = 7, /* it iterates on shorts that count 128ths of a step */
-    MAX_GROUP = 256,
-};
-
-/* HQQ (Badri and Shaji, 2023) shrinks residuals under the norm p with the penalty beta. Those below
- * beta^(-1 / (2 - p)) shrink to nothing. */
-#define HQQ_NORM 0.7F
-#define HQQ_BETA 10.0F
-#define HQQ_SMALLEST_OUTLIER 0.17F
-
-typedef struct {
-    const float *values;
-    size_t count;
-    float low, high;
-} weight_group;
-
-/* Level n, from -middle to middle - 1, stands for n * scale + offset. */
-typedef struct {
-    float scale, offset, middle;
-} grid;
-
-/* Compilers reduce integers far better than floats. As signed integers, the bits of positive floats are in order, and
- * those of negative ones lie below them in reverse. */
-ALWAYS_INLINE weight_group measure_group(const float *values, size_t count) {
-    int32_t least = INT32_MAX, most = INT32_MIN;
-    uint32_t most_negative = 0;
-    for (size_t i = 0; i < count; i++) {
-        uint32_t bits = bits_of_float(values[i]);
-        least = MIN_OF((int32_t)bits, least);
-        most = MAX_OF((int32_t)bits, most);
-        most_negative = MAX_OF(bits, most_negative);
-    }
-    return (weight_group){values, count, float_of_bits(least < 0 ? most_negative : (uint32_t)least),
-                          float_of_bits((uint32_t)(most < 0 ? least : most))};
-}
-
-/* A scale so small that its inverse would overflow turns every weight into level 0. */
-ALWAYS_INLINE float inverse_of(float scale) {
-    return fabsf(scale) < FLT_MIN ? 0 : 1 / scale;
-}
-
-ALWAYS_INLINE float round_to_bf16(float value) {
-    return float_of_bf16(bf16_of_float(value));
-}
-
-ALWAYS_INLINE float round_to_whole(float value) {
-    return value + ROUNDING_SHIFTER - ROUNDING_SHIFTER;
-}
-
-ALWAYS_INLINE float nearest_level(float steps, float middle) {
-    return round_to_whole(MIN_OF(MAX_OF(steps, -middle), middle - 1));
-}
-
-/* The smallest scale at which the grid reaches both ends of the group. */
-ALWAYS_INLINE grid grid_around(weight_group group, float offset, float middle) {
-    float up = (group.high - offset) / MAX_OF(middle - 1, 1), down = (offset - group.low) / middle;
-    return (grid){round_to_bf16(MAX_OF(up, down)), offset, middle};
-}
-
-ALWAYS_INLINE grid min_max_grid(weight_group group, float middle) {
-    float step = (group.high - group.low) / (2 * middle - 1);
-    return grid_around(group, round_to_bf16(group.low + middle * step), middle);
-}
-
-/* The part of the residuals that HQQ sets aside as outliers. */
-static float hqq_outlier_sum(weight_group group, grid fit) {
-    float sum = 0;
-    for (size_t i = 0; i < group.count; i++) {
-        float centred = group.values[i] - fit.offset;
-        float residual = centred - nearest_level(centred / fit.scale, fit.middle) * fit.scale, size = fabsf(residual);
-        if (size > HQQ_SMALLEST_OUTLIER)
-            sum += copysignf(fmaxf(size - powf(size, HQQ_NORM - 1) / HQQ_BETA, 0), residual);
-    }
-    return sum;
-}
-
-/* Keeps the scale, and alternates between rounding and moving the offset by the mean residual. */
-ALWAYS_INLINE grid hqq_grid(weight_group group, grid start) {
-    const float unit = 1 << HQQ_FRACTION_BITS;
-    float inverse = inverse_of(start.scale);
-    if (inverse == 0) return start;
-    assert(group.count <= MAX_GROUP);
-    int16_t places[MAX_GROUP], lowest = (int16_t)-start.middle, highest = (int16_t)(start.middle - 1);
-    int32_t place_sum = 0;
-    for (size_t i = 0; i < group.count; i++) {
-        places[i] = (int16_t)round_to_whole((group.values[i] - start.offset) * inverse * unit);
-        place_sum += places[i];
-    }
-    grid fit = start;
-    for (int pass = 0, shift = 0, last = INT32_MAX; pass < HQQ_PASSES && shift != last; pass++) {
-        int16_t level_sum = 0, bias = (int16_t)((1 << HQQ_FRACTION_BITS) / 2 - shift);
-        for (size_t i = 0; i < group.count; i++) {
-            int16_t level = (int16_t)((int16_t)(places[i] + bias) >> HQQ_FRACTION_BITS);
-            level = (int16_t)MAX_OF(level, lowest);
-            level_sum = (int16_t)(level_sum + MIN_OF(level, highest));
-        }
-        float residuals = (float)place_sum - (float)level_sum * unit;
-        if (fit.scale / 2 > HQQ_SMALLEST_OUTLIER) residuals -= hqq_outlier_sum(group, fit) * inverse * unit;
-        float mean = residuals / (float)group.count;
-        fit.offset = start.offset + mean / unit * start.scale;
-        last = shift;
-        shift = (int)round_to_whole(mean + 0.5F); /* the half makes up for ties, which all go upward */
-    }
-    fit.offset = round_to_bf16(fit.offset);
-    return fit;
-}
 
 /* Chooses a code for `value`, and returns what it decodes to. */
 typedef float code_chooser(grid fit, float inverse, float value, int32_t *code);
@@ -164,7 +49,11 @@ ALWAYS_INLINE uint32_t encode_group(const row_encoder *encoder, size_t group_ind
     }
     float middle = (float)(1 << (stored.bits - 1));
     grid fit = encoder->method == METHOD_SYMMETRIC ? grid_around(group, 0, middle) : min_max_grid(group, middle);
-    if (encoder->method == METHOD_HQQ) fit = hqq_grid(group, fit);
+    if (encoder->clipping)
+        fit = clip_search(encoder->clipping, group_index % encoder->layout->groups, group, fit,
+                          encoder->method == METHOD_HQQ);
+    else if (encoder->method == METHOD_HQQ)
+        fit = hqq_grid(group, fit);
     choose_codes(choose_uniform, group, fit, codes, decoded);
     return bf16_of_float(fit.scale) | (uint32_t)bf16_of_float(fit.offset) << 16;
 }
@@ -191,7 +80,7 @@ VECTORIZED static void encode_halves(code_kind kind, const float *restrict value
 }
 
 /* Squares are summed in units of the largest weight, where they neither overflow nor vanish. */
-VECTORIZED static void add_errors(const row_buffers *data, size_t count, error_sums *sums) {
+VECTORIZED static void sum_errors(const row_buffers *data, size_t count, error_sums *sums) {
     const float *values = data->values, *decoded = data->decoded;
     float unit = MAX_OF(data->largest, FLT_MIN), per_unit = 1 / unit, signal = 0, noise = 0;
 #pragma omp simd reduction(+ : signal, noise)
@@ -204,7 +93,11 @@ VECTORIZED static void add_errors(const row_buffers *data, size_t count, error_s
     sums->noise += (double)noise * unit * unit;
 }
 
-void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel, error_sums *sums) {
+void add_row_errors(const row_buffers *data, size_t count, error_sums *sums) {
+    sum_errors(data, count, sums);
+}
+
+void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel) {
     const matrix_layout *layout = encoder->layout;
     code_kind codes = layout->encoding.codes;
     if (codes == CODES_F32)
@@ -214,15 +107,16 @@ void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *dat
     else
         encode_groups(encoder, row, data, panel);
     panel_store_codes(layout, panel, row, data->codes);
-    if (encoder->method != METHOD_KEEP) add_errors(data, layout->columns, sums);
 }
 
 float method_limit(const row_encoder *encoder) {
-    if (encoder->method == METHOD_KEEP) return FLT_MAX;
-    return encoder->layout->encoding.codes == CODES_F16 ? 65504 : 1e30F;
+    if (encoder->layout->encoding.codes == CODES_F16) return 65504;
+    return encoder->method == METHOD_KEEP ? FLT_MAX : 1e30F;
 }
 
-void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, uint8_t *prefix) {
+void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, const float *column_scales, uint8_t *prefix) {
+    if (layout->encoding.column_scales)
+        memcpy(prefix + column_scale_offset(layout), column_scales, layout->columns * sizeof *column_scales);
     if (layout->encoding.codes == CODES_TABLE) memcpy(prefix, nf4_levels, sizeof nf4_levels);
     if (layout->encoding.scales == SCALES_NESTED)
         nested_scales_fit(group_peaks, (size_t)layout->rows * layout->groups, prefix + layout->nested_offset);

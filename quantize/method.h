@@ -1,6 +1,7 @@
-/* The data-free methods: each chooses the codes and scales of one row. */
+/* The methods: each chooses the codes and scales of one row. */
 #pragma once
 
+#include "quantize/clip.h"
 #include "quantize/scheme.h"
 
 /* Sums of squares of the weights, and of what encoding changed in them. */
@@ -12,21 +13,24 @@ typedef struct {
     method method;
     const matrix_layout *layout;
     const uint8_t *prefix; /* from matrix_write_prefix() */
+    const clip_metric *clipping; /* or NULL */
 } row_encoder;
 
 /* The largest magnitude that a method takes: beyond it, a decoded weight could be infinite. */
 float method_limit(const row_encoder *encoder);
 
-/* SCALES_NESTED depends on the whole matrix: it needs the largest_magnitude() of every group, row after row. For other
- * encodings `group_peaks` is not read. `prefix` is zeroed and has layout->prefix_bytes. */
-void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, uint8_t *prefix);
+/* SCALES_NESTED depends on the whole matrix: it needs the largest_magnitude() of every group, row after row. Either
+ * array is read only if the encoding needs it. `prefix` is zeroed and has layout->prefix_bytes. */
+void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, const float *column_scales,
+                         uint8_t *prefix);
 
 /* Each array has room for a float in each column, padding included. */
 typedef struct {
     float *values, largest; /* the row's weights, which are finite, and their largest_magnitude() */
     void *codes;            /* scratch, zeroed before the first row */
-    float *decoded;         /* scratch */
+    float *decoded; /* gets what the codes stand for, unless they are f32 */
 } row_buffers;
 
-/* Encodes a row into the zeroed `panel` that holds it, and adds to `sums`. */
-void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel, error_sums *sums);
+/* Encodes a row into the zeroed `panel` that holds it. */
+void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel);
+void add_row_errors(const row_buffers *data, size_t count, error_sums *sums);

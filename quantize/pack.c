@@ -1,17 +1,21 @@
 #include "quantize/pack.h"
 
-#include "quantize/metadata.h"
+#include "common/headroom.h"
+#include "quantize/awq_plan.h"
+#include "quantize/calibrated.h"
+#include "quantize/evaluate.h"
 #include "quantize/plan.h"
 #include "quantize/stream.h"
+#include "runtime/forward.h"
 
 #include <string.h>
 
 bool pack_plan(packer *job, const char *location, const rule_set *rules, const scheme *fallback, qerror *err) {
     *job = (packer){0};
     return checkpoint_open(&job->source, location, err) && inventory_take(&job->stock, &job->source, err) &&
-           plan_schemes(&job->stock, rules, fallback, err) &&
+           plan_schemes(&job->stock, rules, fallback, err) && awq_plan_storage(&job->stock, err) &&
            qwriter_add_json(&job->writer, SECTION_MAP, plan_to_map(&job->stock), err) &&
-           metadata_add(&job->writer, &job->source, &job->stock, &job->limitation, err);
+           metadata_add(&job->writer, &job->source, &job->stock, &job->tools, &job->limitation, err);
 }
 
 bool pack_estimate(packer *job, qerror *err) {
@@ -41,30 +45,73 @@ static bool check_tied_copy(const packer *job, qerror *err) {
                          job->source.folder, copy->name, embedding->name);
 }
 
-static bool stream_all(packer *job, bool show_progress, qerror *err) {
-    const inventory *stock = &job->stock;
-    uint64_t source_bytes = 0;
-    for (size_t i = 0; i < stock->count; i++)
-        source_bytes += stock->items[i].source->bytes;
-    progress bar = progress_start("packing", source_bytes);
+static bool write_without_calibration(packer *job, const char *path, bool show_progress, qerror *err) {
+    inventory *stock = &job->stock;
+    if (!qwriter_open(&job->writer, path, tensors_end(stock->tensors, stock->count), err)) return false;
+    progress bar = progress_start("packing", inventory_source_bytes(stock, 0, stock->count));
+    const destination to = {.writer = &job->writer, .bar = show_progress ? &bar : NULL};
     bool ok = true;
     for (size_t i = 0; ok && i < stock->count; i++)
-        ok = stream_tensor(&job->writer, stock->items[i].source, stock->items[i].scheme.method, &stock->tensors[i],
-                           show_progress ? &bar : NULL, err);
+        ok = stream_item(&to, stock, i, NULL, err);
     progress_end(&bar);
     return ok;
 }
 
-bool pack_write(packer *job, const char *path, bool show_progress, qerror *err) {
-    return check_replaceable(path, err) &&
-           qwriter_open(&job->writer, path, place_tensors(job->stock.tensors, job->stock.count), err) &&
-           check_tied_copy(job, err) && stream_all(job, show_progress, err) &&
-           qwriter_commit(&job->writer, job->stock.tensors, job->stock.count, &job->file_bytes, err);
+static bool check_reads_text(const packer *job, const char *option, const char *way_out, qerror *err) {
+    if (!job->stock.is_runnable)
+        return fail(err, "%s: qpack cannot run the architecture \"%s\"; %s", option,
+                    checkpoint_architecture(&job->source), way_out);
+    return job->tools.tokenizer || fail(err, "%s: %s has no tokenizer.json; %s", option, job->source.folder, way_out);
+}
+
+/* Whatever can be wrong with it should show before the long part. */
+static bool read_evaluation_text(const packer *job, const pack_options *options, text_chunks *text, qerror *err) {
+    const decoder_shape *shape = &job->stock.network.shape;
+    const char *path = options->evaluation_text;
+    return check_reads_text(job, "--eval", "leave it out", err) &&
+           text_chunks_read(text, job->tools.tokenizer, path, false, MIN_OF(DEFAULT_CHUNK_TOKENS, shape->context),
+                            options->evaluation_chunks, err) &&
+           (forward_check_tokens(shape, text->tokens.ids, text->tokens.count, err) || fail_in(err, "%s", path)) &&
+           headroom_check(evaluation_memory_bytes(&job->stock, text), "--eval", "free some, or leave it out", err);
+}
+
+static bool evaluate(packer *job, const pack_options *options, const text_chunks *text, qerror *err) {
+    quality measured;
+    if (!evaluate_packed(&job->source, &job->stock, &job->writer.output, text, options->show_progress, &measured, err))
+        return false;
+    const char *name = basename(options->evaluation_text);
+    job->evaluation = quality_to_json(&measured);
+    if (text_valid_utf8(name, strlen(name)) == strlen(name)) cJSON_AddStringToObject(job->evaluation, "text", name);
+    return true;
+}
+
+static bool add_if_any(qwriter *writer, const char *name, const cJSON *section, qerror *err) {
+    return !section || qwriter_add_json(writer, name, must(cJSON_Duplicate(section, true)), err);
+}
+
+bool pack_write(packer *job, const char *path, const pack_options *options, qerror *err) {
+    bool calibrates = awq_is_used(&job->stock) || options->save_activations;
+    text_chunks text = {0};
+    place_tensors(job->stock.tensors, job->stock.count);
+    bool ok = check_replaceable(path, err) &&
+              (!calibrates || !options->calibration_text || check_reads_text(job, "--calib", "give --activations instead", err)) &&
+              (!options->evaluation_text || read_evaluation_text(job, options, &text, err)) && check_tied_copy(job, err) &&
+              (calibrates ? calibrated_write(job, path, options, err)
+                          : write_without_calibration(job, path, options->show_progress, err)) &&
+              (!options->evaluation_text || evaluate(job, options, &text, err)) &&
+              add_if_any(&job->writer, SECTION_CALIBRATION, job->calibration, err) &&
+              add_if_any(&job->writer, SECTION_EVALUATION, job->evaluation, err) &&
+              qwriter_commit(&job->writer, job->stock.tensors, job->stock.count, &job->file_bytes, err);
+    token_list_free(&text.tokens);
+    return ok;
 }
 
 void pack_free(packer *job) {
     qwriter_free(&job->writer);
     inventory_free(&job->stock);
     checkpoint_close(&job->source);
+    text_tools_free(&job->tools);
     buffer_free(&job->limitation);
+    cJSON_Delete(job->calibration);
+    cJSON_Delete(job->evaluation);
 }

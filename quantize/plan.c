@@ -40,6 +40,12 @@ static bool choose_scheme(inventory_item *item, const rule *named, const scheme 
     return true;
 }
 
+/* An embedding is only looked up: it has no input for AWQ to judge by. */
+static bool is_lookup_table(const inventory *stock, size_t index) {
+    return stock->is_runnable && index < stock->layer_starts[0] &&
+           &stock->tensors[index] != stock->network.head.linear.parts[0].weight;
+}
+
 static bool lay_out(inventory *stock, size_t index, qerror *err) {
     const inventory_item *item = &stock->items[index];
     qtensor *tensor = &stock->tensors[index];
@@ -89,6 +95,7 @@ bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallbac
         inventory_item *item = &stock->items[i];
         const rule *named;
         if (!find_rule(rules, item, &named, err) || !choose_scheme(item, named, fallback, err)) return false;
+        if (is_lookup_table(stock, i)) item->scheme.awq = false;
         if (!lay_out(stock, i, err)) return fail_in(err, "tensor %s", item->source->name);
         if (named && (item->role != ROLE_PLAIN || named->scheme.method == METHOD_KEEP))
             has_decided[named - rules->rules] = true;

@@ -10,21 +10,26 @@ enum {
     NF4_GROUP = 64,
     /* Narrow models pack more into each channel of their head: 6 bits cost gpt2 more KL than its 4-bit layers do. */
     MIN_WIDTH_FOR_6_BITS = 2048,
-    MAX_SCHEMES = 128,
+    MAX_SCHEMES = 192,
 };
 
 static const uint32_t groups[] = {32, 64, 128, 256};
 
 static scheme affine(method how, uint32_t bits, uint32_t group) {
-    return (scheme){how, {CODES_UNIFORM, bits, SCALES_BF16_OFFSET, .group = group}};
+    return (scheme){how, .encoding = {CODES_UNIFORM, bits, SCALES_BF16_OFFSET, .group = group}};
+}
+
+static scheme with_awq(scheme base) {
+    base.awq = true;
+    return base;
 }
 
 static scheme symmetric_int8(uint32_t group) {
-    return (scheme){METHOD_SYMMETRIC, {CODES_UNIFORM, 8, SCALES_BF16, .group = group}};
+    return (scheme){METHOD_SYMMETRIC, .encoding = {CODES_UNIFORM, 8, SCALES_BF16, .group = group}};
 }
 
 static scheme nf4(scale_kind scales, uint32_t group) {
-    return (scheme){METHOD_NF4, {CODES_TABLE, TABLE_BITS, scales, .group = group}};
+    return (scheme){METHOD_NF4, .encoding = {CODES_TABLE, TABLE_BITS, scales, .group = group}};
 }
 
 /* `short_form` leaves out a group that is the scheme's default. */
@@ -37,7 +42,10 @@ static short_text spell(scheme chosen, bool short_form) {
         snprintf(base, sizeof base, "%s", chosen.method == METHOD_KEEP ? "none" : code_kind_names[stored.codes]);
     else if (chosen.method == METHOD_SYMMETRIC)
         snprintf(base, sizeof base, "int8wo");
-    else if (chosen.method == METHOD_NF4 || stored.bits == 4) {
+    else if (chosen.awq) {
+        snprintf(base, sizeof base, "awq-uint%" PRIu32, stored.bits % 10);
+        default_group = INT4_GROUP;
+    } else if (chosen.method == METHOD_NF4 || stored.bits == 4) {
         snprintf(base, sizeof base, "%s", chosen.method == METHOD_NF4 ? "nf4" : "int4wo");
         default_group = chosen.method == METHOD_NF4 ? NF4_GROUP : INT4_GROUP;
     } else
@@ -45,7 +53,7 @@ static short_text spell(scheme chosen, bool short_form) {
     if (stored.group && !(short_form && stored.group == default_group))
         snprintf(group, sizeof group, "-%" PRIu32, stored.group % 1000);
     short_text name;
-    snprintf(name.text, sizeof name.text, "%.8s%.4s%s", base, group, suffix);
+    snprintf(name.text, sizeof name.text, "%.9s%.4s%s", base, group, suffix);
     return name;
 }
 
@@ -57,8 +65,8 @@ short_text scheme_name(scheme chosen) {
 static size_t list_schemes(scheme *all) {
     size_t count = 0;
     all[count++] = (scheme){0};
-    all[count++] = (scheme){METHOD_CAST, encoding_of_floats(CODES_BF16)};
-    all[count++] = (scheme){METHOD_CAST, encoding_of_floats(CODES_F16)};
+    all[count++] = (scheme){METHOD_CAST, .encoding = encoding_of_floats(CODES_BF16)};
+    all[count++] = (scheme){METHOD_CAST, .encoding = encoding_of_floats(CODES_F16)};
     all[count++] = symmetric_int8(0);
     for (size_t i = 0; i < COUNT_OF(groups); i++) {
         all[count++] = symmetric_int8(groups[i]);
@@ -67,6 +75,8 @@ static size_t list_schemes(scheme *all) {
         for (uint32_t bits = 1; bits <= 8; bits++) {
             all[count++] = affine(METHOD_MIN_MAX, bits, groups[i]);
             all[count++] = affine(METHOD_HQQ, bits, groups[i]);
+            all[count++] = with_awq(affine(METHOD_MIN_MAX, bits, groups[i]));
+            all[count++] = with_awq(affine(METHOD_HQQ, bits, groups[i]));
         }
     }
     return count;
@@ -107,7 +117,7 @@ bool scheme_set_group(scheme *chosen, uint32_t group, qerror *err) {
 
 bool scheme_set_hqq(scheme *chosen, bool hqq, qerror *err) {
     if (chosen->method != METHOD_MIN_MAX && chosen->method != METHOD_HQQ)
-        return fail(err, "HQQ goes with int4wo and uintx, not with %s", scheme_name(*chosen).text);
+        return fail(err, "HQQ goes with int4wo, uintx and awq, not with %s", scheme_name(*chosen).text);
     chosen->method = hqq ? METHOD_HQQ : METHOD_MIN_MAX;
     return true;
 }

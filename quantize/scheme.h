@@ -17,6 +17,7 @@ typedef enum {
 typedef struct {
     method method;
     encoding encoding;
+    bool awq; /* the method then works on rescaled columns, and clips each group */
 } scheme;
 
 #define DEFAULT_SCHEME "int4wo-64-hqq"

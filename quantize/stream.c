@@ -1,192 +1,143 @@
 #include "quantize/stream.h"
 
-#include "common/half.h"
-#include "quantize/method.h"
+#include "quantize/source_matrix.h"
 
-#include <float.h>
-#include <math.h>
-#include <stdatomic.h>
 #include <stdlib.h>
-
-/* A band is the panels that one thread encodes and writes at a time, and becomes one chunk. Its size depends on the
- * matrix alone: enough bands to share out, each large enough to be worth a checksum and small enough for the cache. */
-enum { WANTED_BANDS = 16, MIN_BAND_WEIGHTS = 1 << 16, MAX_BAND_WEIGHTS = 1 << 19 };
 
 enum { PIECE_ELEMENTS = 1 << 17 }; /* of a plain tensor */
 
+static bool put(const destination *to, uint64_t offset, const void *bytes, size_t size, qerror *err) {
+    if (to->writer) return qwriter_put(to->writer, offset, bytes, size, err);
+    if (to->file) return output_write(to->file, offset, bytes, size, err);
+    memcpy(to->memory + offset, bytes, size);
+    return true;
+}
+
+/* Each band becomes one chunk. */
 typedef struct {
-    qwriter *writer;
-    const source_tensor *source;
+    const destination *to;
     const qtensor *tensor;
+    adjustment change;
+    const float *column_inverses; /* of the factors */
     row_encoder encoder;
-    uint64_t source_offset, file_offset; /* of this slice */
-    uint8_t *transposed;                 /* the whole slice, if the source holds it as [columns, rows] */
+    uint64_t offset; /* of this slice */
     float *group_peaks;
     error_sums *band_sums;
-    progress *bar;
 } matrix_job;
 
-typedef struct {
-    uint8_t *raw; /* one panel's rows, in the source's dtype */
-    row_buffers row;
-    uint8_t *band;
-} band_scratch;
-
-typedef bool band_step(const matrix_job *job, uint32_t band, band_scratch *scratch, qerror *err);
-
-static uint32_t band_panels(const matrix_layout *layout) {
-    size_t weights = (size_t)layout->rows * layout->columns / WANTED_BANDS;
-    weights = MIN_OF(MAX_OF(weights, MIN_BAND_WEIGHTS), MAX_BAND_WEIGHTS);
-    return (uint32_t)MAX_OF(weights / ((size_t)PANEL_ROWS * layout->columns), 1);
+VECTORIZED static void rescale(float *restrict values, size_t count, const float *restrict factors, float row_factor) {
+#pragma omp simd
+    for (size_t i = 0; i < count; i++)
+        values[i] *= factors ? factors[i] * row_factor : row_factor;
 }
 
-static uint32_t band_count(const matrix_layout *layout) {
-    return DIV_UP(layout->panels, band_panels(layout));
+static bool is_rescaled(const matrix_job *job) {
+    return job->change.column_factors || job->change.row_divisors;
 }
 
-typedef struct {
-    uint32_t first, end;
-} row_range;
-
-static row_range band_rows(const matrix_layout *layout, uint32_t band) {
-    uint32_t rows = band_panels(layout) * PANEL_ROWS;
-    return (row_range){band * rows, MIN_OF((band + 1) * rows, layout->rows)};
+static float row_divisor(const matrix_job *job, uint32_t row) {
+    return job->change.row_divisors ? job->change.row_divisors[row] : 1;
 }
 
-static bool check_magnitude(const source_tensor *source, float largest, float limit, const char *scheme_text,
-                            qerror *err) {
-    if (largest <= limit) return true;
-    if (isfinite(largest))
-        return fail(err, "%s: the tensor %s has a weight of size %g, too large for %s; give it the scheme none",
-                    source->file->path, source->name, largest, scheme_text);
-    return fail(err, "%s: the tensor %s holds %s; the checkpoint is damaged", source->file->path, source->name,
-                isnan(largest) ? "a NaN" : "an infinity");
-}
-
-static bool read_panel(const matrix_job *job, uint32_t first_row, uint8_t *raw, qerror *err) {
-    const matrix_layout *layout = job->encoder.layout;
-    size_t size = job->source->type->bytes, rows = MIN_OF(PANEL_ROWS, layout->rows - first_row);
-    size_t row_bytes = layout->columns * size;
-    if (!job->transposed)
-        return input_read(job->source->file, job->source_offset + first_row * row_bytes, raw, rows * row_bytes, err);
-    for (size_t column = 0; column < layout->columns; column++) {
-        const uint8_t *from = job->transposed + (column * layout->rows + first_row) * size;
-        uint8_t *to = raw + column * size;
-        for (size_t row = 0; row < rows; row++, from += size, to += row_bytes)
-            size == 4 ? memcpy(to, from, 4) : memcpy(to, from, 2);
-    }
-    return true;
-}
-
-/* Fills scratch->row.values. Rows must come in order, from the first of a panel. */
-static bool read_row(const matrix_job *job, uint32_t row, band_scratch *scratch, qerror *err) {
+static bool read_row(const matrix_job *job, band_reader *reader, uint32_t row, qerror *err) {
+    const source_tensor *source = reader->matrix->source;
     size_t columns = job->encoder.layout->columns;
-    if (row % PANEL_ROWS == 0 && !read_panel(job, row, scratch->raw, err)) return false;
-    dtype_to_floats(job->source->type, scratch->raw + row % PANEL_ROWS * columns * job->source->type->bytes, columns,
-                    scratch->row.values);
-    scratch->row.largest = largest_magnitude(scratch->row.values, columns);
-    return check_magnitude(job->source, scratch->row.largest, method_limit(&job->encoder), job->tensor->scheme, err);
+    if (!band_read_row(reader, row, err)) return false;
+    if (is_rescaled(job)) {
+        rescale(reader->values, columns, job->change.column_factors, 1 / row_divisor(job, row));
+        reader->largest = largest_magnitude(reader->values, columns);
+    }
+    return reader->largest <= method_limit(&job->encoder) ||
+           fail(err, "%s: the tensor %s has a weight of size %g%s, too large for %s; give it the scheme %s",
+                source->file->path, source->name, reader->largest, is_rescaled(job) ? " after AWQ's scaling" : "",
+                job->tensor->scheme, is_rescaled(job) ? "bf16" : "none");
 }
 
-static bool measure_band(const matrix_job *job, uint32_t band, band_scratch *scratch, qerror *err) {
+static bool measure_band(const void *context, band_reader *reader, qerror *err) {
+    const matrix_job *job = context;
     const matrix_layout *layout = job->encoder.layout;
     size_t width = (size_t)layout->group_blocks * BLOCK_COLUMNS;
-    row_range rows = band_rows(layout, band);
-    for (uint32_t row = rows.first; row < rows.end; row++) {
-        if (!read_row(job, row, scratch, err)) return false;
+    for (uint32_t row = reader->first_row; row < reader->end_row; row++) {
+        if (!read_row(job, reader, row, err)) return false;
         float *peaks = job->group_peaks + (size_t)row * layout->groups;
         for (size_t first = 0; first < layout->columns; first += width)
-            *peaks++ = largest_magnitude(scratch->row.values + first, MIN_OF(width, layout->columns - first));
+            *peaks++ = largest_magnitude(reader->values + first, MIN_OF(width, layout->columns - first));
     }
     return true;
 }
 
-static bool encode_band(const matrix_job *job, uint32_t band, band_scratch *scratch, qerror *err) {
+static void add_errors(const matrix_job *job, uint32_t row, const row_buffers *data, error_sums *sums) {
+    size_t columns = job->encoder.layout->columns;
+    if (is_rescaled(job)) {
+        rescale(data->values, columns, job->column_inverses, row_divisor(job, row));
+        rescale(data->decoded, columns, job->column_inverses, row_divisor(job, row));
+    }
+    add_row_errors(data, columns, sums);
+}
+
+/* The scratch holds a row of decoded values, a row of codes, and then the band. */
+static size_t encoding_scratch_bytes(const matrix_layout *layout) {
+    return 2 * sizeof(float[BLOCK_COLUMNS]) * layout->blocks + band_panels(layout) * layout->panel_bytes;
+}
+
+static bool encode_band(const void *context, band_reader *reader, qerror *err) {
+    const matrix_job *job = context;
     const matrix_layout *layout = job->encoder.layout;
-    row_range rows = band_rows(layout, band);
-    size_t bytes = DIV_UP(rows.end - rows.first, PANEL_ROWS) * layout->panel_bytes;
+    size_t columns = (size_t)layout->blocks * BLOCK_COLUMNS, rows = reader->end_row - reader->first_row;
+    size_t bytes = DIV_UP(rows, PANEL_ROWS) * layout->panel_bytes;
+    float *scratch = reader->scratch;
+    uint8_t *band = memset(scratch + 2 * columns, 0, bytes);
     error_sums sums = {0};
-    memset(scratch->band, 0, bytes);
-    for (uint32_t row = rows.first; row < rows.end; row++) {
-        if (!read_row(job, row, scratch, err)) return false;
-        uint8_t *panel = scratch->band + (row - rows.first) / PANEL_ROWS * layout->panel_bytes;
-        encode_row(&job->encoder, row, &scratch->row, panel, &sums);
+    for (uint32_t row = reader->first_row; row < reader->end_row; row++) {
+        if (!read_row(job, reader, row, err)) return false;
+        row_buffers data = {reader->values, reader->largest, .codes = scratch + columns, .decoded = scratch};
+        encode_row(&job->encoder, row, &data, band + (row - reader->first_row) / PANEL_ROWS * layout->panel_bytes);
+        if (job->encoder.method != METHOD_KEEP) add_errors(job, row, &data, &sums);
     }
-    job->band_sums[band] = sums;
-    progress_advance(job->bar, (uint64_t)(rows.end - rows.first) * layout->columns * job->source->type->bytes);
-    uint64_t offset = job->file_offset + panel_offset(layout, rows.first / PANEL_ROWS);
-    return qwriter_put(job->writer, offset, scratch->band, bytes, err);
+    job->band_sums[reader->band] = sums;
+    progress_advance(job->to->bar, rows * layout->columns * reader->matrix->source->type->bytes);
+    return put(job->to, job->offset + panel_offset(layout, reader->first_row / PANEL_ROWS), band, bytes, err);
 }
 
-static bool for_each_band(const matrix_job *job, band_step *step, qerror *err) {
-    const matrix_layout *layout = job->encoder.layout;
-    uint32_t bands = band_count(layout);
-    size_t columns = (size_t)layout->blocks * BLOCK_COLUMNS;
-    atomic_bool failed = false;
-#pragma omp parallel if (bands > 1)
-    {
-        band_scratch scratch = {
-            .raw = must_resize(NULL, PANEL_ROWS * columns, job->source->type->bytes),
-            .row.values = must_resize(NULL, columns, sizeof(float)),
-            .row.decoded = must_resize(NULL, columns, sizeof(float)),
-            .row.codes = must_alloc(columns, sizeof(float)),
-            .band = must_resize(NULL, band_panels(layout), layout->panel_bytes),
-        };
-        qerror own;
-#pragma omp for schedule(dynamic) nowait
-        for (uint32_t band = 0; band < bands; band++)
-            if (!atomic_load(&failed) && !step(job, band, &scratch, &own) && !atomic_exchange(&failed, true))
-                *err = own;
-        free(scratch.raw);
-        free(scratch.row.values);
-        free(scratch.row.decoded);
-        free(scratch.row.codes);
-        free(scratch.band);
-    }
-    return !atomic_load(&failed);
+static bool encode_matrix(const matrix_job *job, const source_matrix *matrix, uint8_t *prefix, qerror *err) {
+    const matrix_layout *layout = matrix->layout;
+    if (job->group_peaks && !for_each_band(matrix, 0, measure_band, job, err)) return false;
+    matrix_write_prefix(layout, job->group_peaks, job->column_inverses, prefix);
+    return put(job->to, job->offset, prefix, layout->prefix_bytes, err) &&
+           for_each_band(matrix, encoding_scratch_bytes(layout), encode_band, job, err);
 }
 
-static bool stream_slice(matrix_job *job, uint8_t *prefix, error_sums *total, qerror *err) {
-    const matrix_layout *layout = job->encoder.layout;
-    if (job->transposed && !input_read(job->source->file, job->source_offset, job->transposed,
-                                       job->source->bytes / job->tensor->slices, err))
-        return false;
-    if (job->group_peaks && !for_each_band(job, measure_band, err)) return false;
-    memset(prefix, 0, layout->prefix_bytes);
-    matrix_write_prefix(layout, job->group_peaks, prefix);
-    if (!qwriter_put(job->writer, job->file_offset, prefix, layout->prefix_bytes, err) ||
-        !for_each_band(job, encode_band, err))
-        return false;
-    for (uint32_t band = 0; band < band_count(layout); band++) {
-        total->signal += job->band_sums[band].signal;
-        total->noise += job->band_sums[band].noise;
-    }
-    return true;
-}
-
-static bool stream_matrices(qwriter *writer, const source_tensor *source, method how, qtensor *tensor, progress *bar,
-                            qerror *err) {
+bool stream_slice(const destination *to, const inventory *stock, size_t index, uint32_t slice, const adjustment *change,
+                  error_sums *errors, qerror *err) {
+    const qtensor *tensor = &stock->tensors[index];
     const matrix_layout *layout = &tensor->layout;
-    uint64_t slice_bytes = source->bytes / tensor->slices;
-    uint8_t *prefix = must_alloc(layout->prefix_bytes, 1);
-    matrix_job job = {writer, source, tensor, {how, layout, prefix}, .bar = bar};
-    job.band_sums = must_alloc(band_count(layout), sizeof *job.band_sums);
-    if (tensor->transposed) job.transposed = must_resize(NULL, slice_bytes, 1);
+    arena memory = {0};
+    uint8_t *prefix = arena_alloc(&memory, layout->prefix_bytes, 1);
+    matrix_job job = {to, tensor, change ? *change : (adjustment){0}, .offset = tensor->offset + slice * layout->bytes};
+    job.encoder = (row_encoder){stock->items[index].scheme.method, layout, prefix, job.change.clipping};
+    job.band_sums = arena_alloc(&memory, band_count(layout), sizeof *job.band_sums);
     if (layout->encoding.scales == SCALES_NESTED)
-        job.group_peaks = must_resize(NULL, (size_t)layout->rows * layout->groups, sizeof(float));
-    error_sums total = {0};
-    bool ok = true;
-    for (uint32_t slice = 0; ok && slice < tensor->slices; slice++) {
-        job.source_offset = source->offset + slice * slice_bytes;
-        job.file_offset = tensor->offset + slice * layout->bytes;
-        ok = stream_slice(&job, prefix, &total, err);
+        job.group_peaks = arena_alloc(&memory, (size_t)layout->rows * layout->groups, sizeof(float));
+    if (job.change.column_factors) {
+        float *inverses = arena_alloc(&memory, layout->columns, sizeof *inverses);
+        for (size_t i = 0; i < layout->columns; i++)
+            inverses[i] = 1 / job.change.column_factors[i];
+        job.column_inverses = inverses;
     }
-    tensor->sqnr_db = total.noise > 0 ? 10 * log10(total.signal / total.noise) : INFINITY;
-    free(prefix);
-    free(job.band_sums);
-    free(job.transposed);
-    free(job.group_peaks);
+    source_matrix matrix;
+    bool ok = source_matrix_open(&matrix, stock->items[index].source, tensor, slice, err) &&
+              encode_matrix(&job, &matrix, prefix, err);
+    for (uint32_t band = 0; band < band_count(layout); band++) {
+        errors->signal += job.band_sums[band].signal;
+        errors->noise += job.band_sums[band].noise;
+    }
+    source_matrix_close(&matrix);
+    arena_free(&memory);
     return ok;
+}
+
+double sqnr_in_db(error_sums errors) {
+    return errors.noise > 0 ? 10 * log10(errors.signal / errors.noise) : INFINITY;
 }
 
 typedef struct {
@@ -203,29 +154,38 @@ static bool read_piece(const source_tensor *source, uint64_t first, piece *out, 
     return true;
 }
 
-static bool stream_plain(qwriter *writer, const source_tensor *source, const qtensor *tensor, progress *bar,
-                         qerror *err) {
+static bool stream_plain(const destination *to, const source_tensor *source, const qtensor *tensor,
+                         const float *divisors, qerror *err) {
     /* Other float tensors may be masks, where an infinity is in order. */
     bool is_learned = text_ends_with(source->name, "weight") || text_ends_with(source->name, ".bias");
     piece *part = must_resize(NULL, 1, sizeof *part);
     bool ok = true;
     for (uint64_t first = 0; ok && first < source->shape.elements; first += PIECE_ELEMENTS) {
-        ok = read_piece(source, first, part, err) &&
-             (!source->type->is_float || !is_learned ||
-              check_magnitude(source, largest_magnitude(part->values, part->count), FLT_MAX, tensor->scheme, err));
-        size_t bytes = part->count * source->type->bytes, padded = ROUND_UP(bytes, LINE_BYTES);
+        ok = read_piece(source, first, part, err);
+        size_t bytes = part->count * tensor->type->bytes, padded = ROUND_UP(bytes, LINE_BYTES);
+        for (size_t i = 0; ok && divisors && i < part->count; i++)
+            part->values[i] /= divisors[first + i];
+        if (divisors) memcpy(part->raw, part->values, bytes);
         memset(part->raw + bytes, 0, padded - bytes);
-        ok = ok && qwriter_put(writer, tensor->offset + first * source->type->bytes, part->raw, padded, err);
-        progress_advance(bar, bytes);
+        ok = ok &&
+             (!source->type->is_float || !is_learned ||
+              check_is_finite(source, largest_magnitude(part->values, part->count), err)) &&
+             put(to, tensor->offset + first * tensor->type->bytes, part->raw, padded, err);
+        progress_advance(to->bar, part->count * source->type->bytes);
     }
     free(part);
     return ok;
 }
 
-bool stream_tensor(qwriter *writer, const source_tensor *source, method how, qtensor *tensor, progress *bar,
-                   qerror *err) {
-    return tensor->is_matrix ? stream_matrices(writer, source, how, tensor, bar, err)
-                             : stream_plain(writer, source, tensor, bar, err);
+bool stream_item(const destination *to, inventory *stock, size_t index, const adjustment *change, qerror *err) {
+    qtensor *tensor = &stock->tensors[index];
+    if (!tensor->is_matrix)
+        return stream_plain(to, stock->items[index].source, tensor, change ? change->row_divisors : NULL, err);
+    error_sums errors = {0};
+    for (uint32_t slice = 0; slice < tensor->slices; slice++)
+        if (!stream_slice(to, stock, index, slice, change, &errors, err)) return false;
+    tensor->sqnr_db = sqnr_in_db(errors);
+    return true;
 }
 
 size_t stream_chunk_count(const qtensor *tensor) {

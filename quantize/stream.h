@@ -1,17 +1,36 @@
-/* Streams tensors from a checkpoint through their methods into a file. Memory depends on one matrix, not the model. */
+/* Streams tensors from a checkpoint through their methods to their offsets. Memory depends on one matrix, not the
+ * model. OpenMP's threads share the work, and the bytes do not depend on their number. */
 #pragma once
 
 #include "common/progress.h"
 #include "format/writer.h"
-#include "quantize/safetensors.h"
-#include "quantize/scheme.h"
+#include "quantize/inventory.h"
+#include "quantize/method.h"
 
-/* Writes a placed tensor with OpenMP's threads and sets its sqnr_db; the bytes do not depend on their number.
- * Fails on a weight that is not finite. `bar`, which may be NULL, advances by the source's bytes. */
-bool stream_tensor(qwriter *writer, const source_tensor *source, method how, qtensor *tensor, progress *bar,
-                   qerror *err);
+/* Where the bytes go: exactly one of the three. Only a writer makes chunks of them. */
+typedef struct {
+    qwriter *writer;
+    const output_file *file;
+    uint8_t *memory;
+    progress *bar; /* or NULL; it advances by the source's bytes */
+} destination;
 
-/* About how many chunks stream_tensor() makes of it. */
+/* What calibration changes in a tensor. Each part may be NULL. */
+typedef struct {
+    const float *column_factors; /* if the layout has column scales, those undo them */
+    const float *row_divisors;   /* a vector's elements are its rows, and it is then stored as F32 */
+    const clip_metric *clipping;
+} adjustment;
+
+/* Writes a placed item and sets its sqnr_db. Fails on a weight that is not finite. `change` may be NULL. */
+bool stream_item(const destination *to, inventory *stock, size_t index, const adjustment *change, qerror *err);
+
+/* The same for one matrix of an item. Errors are added up as they would be in the source's weights. */
+bool stream_slice(const destination *to, const inventory *stock, size_t index, uint32_t slice, const adjustment *change,
+                  error_sums *errors, qerror *err);
+double sqnr_in_db(error_sums errors);
+
+/* About how many chunks stream_item() makes of it, apart from those that it must cut at 1 MiB. */
 size_t stream_chunk_count(const qtensor *tensor);
 
 /* Whether two float tensors of one shape hold the same values. */

@@ -228,7 +228,7 @@ bool pack_with_rules(const char *folder, const char *rules_json, const char *pat
     rule_set rules;
     packer job = {0};
     bool ok = rules_from_json(&rules, map, err) && pack_plan(&job, folder, &rules, NULL, err) &&
-              pack_write(&job, path, false, err);
+              pack_write(&job, path, &(pack_options){.calibration_tokens = 2 * TINY_CONTEXT}, err);
     pack_free(&job);
     rules_free(&rules);
     cJSON_Delete(map);

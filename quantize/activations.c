@@ -1,0 +1,265 @@
+#include "quantize/activations.h"
+
+#include "format/export.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define MAGNITUDES ".input_abs_mean"
+#define COVARIANCE ".input_covariance"
+#define TOKENS "tokens"
+
+typedef struct {
+    const source_tensor *magnitudes, *covariance;
+} entry;
+
+static const source_tensor *find_tensor(const activations_file *self, const char *module_name, const char *suffix) {
+    char *name = must_format("%s%s", module_name, suffix);
+    const source_tensor *found = name_index_find(&self->by_name, name);
+    free(name);
+    return found;
+}
+
+/* Under any of the names that a rule could use. */
+static entry find_entry(const activations_file *self, const inventory_item *item) {
+    for (size_t i = 0; i < item->names.count + item->tied_names.count; i++) {
+        const char *name =
+            i < item->names.count ? item->names.spellings[i] : item->tied_names.spellings[i - item->names.count];
+        entry found = {find_tensor(self, name, MAGNITUDES), find_tensor(self, name, COVARIANCE)};
+        if (found.magnitudes || found.covariance) return found;
+    }
+    return (entry){0};
+}
+
+/* The layers of a stage read the same input, so any of them will do. */
+static entry find_input(const activations_file *self, const inventory *stock, const awq_input *input) {
+    entry found = {0};
+    for (uint32_t i = 0; i < input->reader_count && !found.magnitudes; i++)
+        found = find_entry(self, &stock->items[input->readers[i]]);
+    return found;
+}
+
+static const char *layer_name(const inventory_item *item) {
+    return (item->tied_names.count ? &item->tied_names : &item->names)->spellings[0]; /* the head, not its embedding */
+}
+
+/* Fused experts put their number first. A side of 0 is left out. */
+static tensor_shape shape_for(const qtensor *tensor, uint64_t first, uint64_t second, uint64_t third) {
+    const uint64_t sides[] = {tensor->shape.rank == 3 ? tensor->slices : 0, first, second, third};
+    tensor_shape shape = {.elements = 1};
+    for (size_t i = 0; i < COUNT_OF(sides); i++) {
+        if (!sides[i]) continue;
+        shape.sides[shape.rank++] = sides[i];
+        shape.elements *= sides[i];
+    }
+    return shape;
+}
+
+static tensor_shape blocks_shape(const qtensor *tensor, uint32_t channels) {
+    return shape_for(tensor, covariance_blocks(channels), COVARIANCE_SIDE, COVARIANCE_SIDE);
+}
+
+static bool check_tensor(const source_tensor *found, tensor_shape expected, qerror *err) {
+    if (!shape_equals(&found->shape, &expected))
+        return fail(err, "the tensor %s has the shape %s, and this model needs %s; is it from another model?",
+                    found->name, text_of_shape(&found->shape).text, text_of_shape(&expected).text);
+    return found->type->is_float ||
+           fail(err, "the tensor %s is %s; expected F32, BF16 or F16", found->name, found->type->name);
+}
+
+static bool is_whole_covariance(entry found) {
+    return found.covariance->shape.rank == found.magnitudes->shape.rank + 1;
+}
+
+static bool check_entry(entry found, const inventory_item *item, const qtensor *tensor, qerror *err) {
+    if (!found.magnitudes || !found.covariance)
+        return fail(err, "the tensor %s%s is missing", layer_name(item), found.magnitudes ? COVARIANCE : MAGNITUDES);
+    uint32_t channels = tensor->is_matrix ? tensor->layout.columns
+                                          : (uint32_t)MIN_OF(tensor->shape.sides[tensor->shape.rank - 1], UINT32_MAX);
+    return check_tensor(found.magnitudes, shape_for(tensor, channels, 0, 0), err) &&
+           check_tensor(found.covariance,
+                        is_whole_covariance(found) ? shape_for(tensor, channels, channels, 0)
+                                                   : blocks_shape(tensor, channels),
+                        err);
+}
+
+static bool check_entries(activations_file *self, const inventory *stock, qerror *err) {
+    bool *is_known = arena_alloc(&self->strings, self->tensors.count, sizeof *is_known);
+    for (size_t i = 0; i < stock->count; i++) {
+        entry found = stock->items[i].role == ROLE_PLAIN ? (entry){0} : find_entry(self, &stock->items[i]);
+        if (!found.magnitudes && !found.covariance) continue;
+        if (!check_entry(found, &stock->items[i], &stock->tensors[i], err)) return false;
+        is_known[found.magnitudes - self->tensors.items] = is_known[found.covariance - self->tensors.items] = true;
+    }
+    for (size_t i = 0; i < self->tensors.count; i++) {
+        const char *name = self->tensors.items[i].name;
+        bool may_be_tied = text_starts_with(name, "lm_head.input_"); /* and so not be in the checkpoint */
+        if (!is_known[i] && !may_be_tied && strcmp(name, TOKENS) != 0)
+            return fail(err, "the tensor %s is not the input of any layer of this model; is it from another model?",
+                        name);
+    }
+    return true;
+}
+
+static bool check_has_input(const activations_file *self, const inventory *stock, awq_input input, qerror *err) {
+    return !input.uses_awq || find_input(self, stock, &input).magnitudes ||
+           fail(err, "the tensor %s" MAGNITUDES " is missing, and AWQ needs it; is the file from another model?",
+                layer_name(&stock->items[input.readers[0]]));
+}
+
+/* Beside a network that qrun runs, other matrices take no part in it, and have no input. */
+static bool check_is_complete(const activations_file *self, const inventory *stock, qerror *err) {
+    for (uint32_t layer = 0; stock->is_runnable && layer <= stock->network.shape.layers; layer++)
+        for (stage_role role = 0; role < awq_stage_count(stock, layer); role++)
+            if (!check_has_input(self, stock, awq_stage_input(stock, layer, role), err)) return false;
+    for (size_t i = 0; !stock->is_runnable && i < stock->count; i++)
+        if (stock->items[i].role == ROLE_LINEAR && !check_has_input(self, stock, awq_lone_input(stock, i), err))
+            return false;
+    return true;
+}
+
+static bool open_tensors(activations_file *self, const char *path, qerror *err) {
+    *self = (activations_file){0};
+    if (!input_open(&self->file, path, err) || !safetensors_read(&self->file, &self->strings, &self->tensors, err))
+        return false;
+    const char *duplicate =
+        name_index_build(&self->by_name, self->tensors.items, self->tensors.count, sizeof(source_tensor));
+    return !duplicate || fail(err, "%s: the tensor %s is stored twice", path, duplicate);
+}
+
+static bool read_token_count(activations_file *self, qerror *err) {
+    const source_tensor *count = name_index_find(&self->by_name, TOKENS);
+    if (!count) return true;
+    bool is_one_number = count->type == dtype_named("I64") && count->shape.elements == 1;
+    if (is_one_number && !input_read(&self->file, count->offset, &self->tokens, sizeof self->tokens, err)) return false;
+    return (is_one_number && self->tokens <= JSON_MAX_INTEGER) ||
+           fail(err, "%s: the tensor " TOKENS " must be one I64 count", self->file.path);
+}
+
+bool activations_open(activations_file *self, const char *path, const inventory *stock, qerror *err) {
+    return open_tensors(self, path, err) &&
+           ((check_entries(self, stock, err) && check_is_complete(self, stock, err)) || fail_in(err, "%s", path)) &&
+           read_token_count(self, err);
+}
+
+void activations_close(activations_file *self) {
+    input_close(&self->file);
+    name_index_free(&self->by_name);
+    free(self->tensors.items);
+    arena_free(&self->strings);
+}
+
+static bool read_floats(const source_tensor *tensor, uint64_t first, size_t count, float *values, qerror *err) {
+    float raw[COVARIANCE_SIDE];
+    size_t size = tensor->type->bytes;
+    assert(count <= COVARIANCE_SIDE);
+    if (!input_read(tensor->file, tensor->offset + first * size, raw, count * size, err)) return false;
+    dtype_to_floats(tensor->type, raw, count, values);
+    return true;
+}
+
+bool activations_read(activations_file *self, const inventory *stock, const awq_input *input, uint32_t slice,
+                      input_stats *stats, qerror *err) {
+    entry found = find_input(self, stock, input);
+    if (!found.magnitudes) return true;
+    uint64_t channels = input->channels, start = slice * (found.covariance->shape.elements / stock->tensors[input->readers[0]].slices);
+    for (size_t first = 0; first < channels; first += COVARIANCE_SIDE) {
+        size_t count = MIN_OF(COVARIANCE_SIDE, channels - first);
+        if (!read_floats(found.magnitudes, slice * channels + first, count, stats->magnitudes + first, err)) return false;
+        for (size_t row = first; row < first + count; row++) {
+            uint64_t place = is_whole_covariance(found) ? row * channels + first : row * COVARIANCE_SIDE;
+            if (!read_floats(found.covariance, start + place, count, covariance_at(stats, row, first), err)) return false;
+        }
+    }
+    return input_stats_are_valid(stats) ||
+           fail(err, "%s: %s or %s holds a NaN, an infinity or a negative mean; collect them in float32", self->file.path,
+                found.magnitudes->name, found.covariance->name);
+}
+
+bool activations_check_replaceable(const char *path, qerror *err) {
+    activations_file old;
+    qerror unreadable;
+    bool is_ours = open_tensors(&old, path, &unreadable) || !old.file.size;
+    for (const source_tensor *tensor = old.tensors.items; is_ours && tensor < old.tensors.items + old.tensors.count;
+         tensor++)
+        is_ours = text_ends_with(tensor->name, MAGNITUDES) || text_ends_with(tensor->name, COVARIANCE) ||
+                  strcmp(tensor->name, TOKENS) == 0;
+    activations_close(&old);
+    return is_ours || fail(err, "%s exists and is not an activations file; choose another name, or remove it first", path);
+}
+
+static uint64_t input_bytes(uint32_t channels) {
+    return channels * sizeof(float) + covariance_bytes(channels);
+}
+
+static uint64_t total_bytes(const inventory *stock, bool with_copies) {
+    uint64_t bytes = 0;
+    for (uint32_t layer = 0; layer <= stock->network.shape.layers; layer++)
+        for (stage_role role = 0; role < awq_stage_count(stock, layer); role++) {
+            awq_input input = awq_stage_input(stock, layer, role);
+            bytes += input_bytes(input.channels) * (with_copies ? input.reader_count : 1);
+        }
+    return bytes;
+}
+
+uint64_t activations_staged_bytes(const inventory *stock) {
+    return total_bytes(stock, false);
+}
+
+uint64_t activations_file_bytes(const inventory *stock) {
+    return total_bytes(stock, true);
+}
+
+/* What is written, after the token count: two tensors for each linear layer, which are one piece of what is staged. */
+typedef struct {
+    arena memory;
+    qtensor *tensors;
+    size_t count;
+    uint64_t *staged_offsets;
+} listing;
+
+static void list_input(listing *list, const inventory *stock, awq_input input, uint64_t staged_offset) {
+    for (uint32_t i = 0; i < input.reader_count; i++) {
+        const char *name = layer_name(&stock->items[input.readers[i]]);
+        const qtensor *matrix = &stock->tensors[input.readers[i]];
+        list->staged_offsets[list->count] = staged_offset;
+        list->tensors[list->count++] = (qtensor){arena_format(&list->memory, "%s" MAGNITUDES, name),
+                                                 shape_for(matrix, input.channels, 0, 0), .type = dtype_named("F32")};
+        list->tensors[list->count++] = (qtensor){arena_format(&list->memory, "%s" COVARIANCE, name),
+                                                 blocks_shape(matrix, input.channels), .type = dtype_named("F32")};
+    }
+}
+
+static bool copy_inputs(const listing *list, const input_file *staged, const output_file *out, uint64_t offset,
+                        qerror *err) {
+    bool ok = true;
+    for (size_t i = 1; ok && i < list->count; i += 2) {
+        size_t size = input_bytes((uint32_t)list->tensors[i].shape.elements);
+        void *bytes = must_resize(NULL, size, 1);
+        ok = input_read(staged, list->staged_offsets[i], bytes, size, err) && output_write(out, offset, bytes, size, err);
+        offset += size;
+        free(bytes);
+    }
+    return ok;
+}
+
+bool activations_write(const output_file *out, const inventory *stock, uint64_t tokens, const input_file *staged,
+                       uint64_t offset, qerror *err) {
+    listing list = {0};
+    list.tensors = arena_alloc(&list.memory, 1 + 2 * stock->network_count, sizeof *list.tensors);
+    list.staged_offsets = arena_alloc(&list.memory, 1 + 2 * stock->network_count, sizeof *list.staged_offsets);
+    list.tensors[list.count++] = (qtensor){TOKENS, {.elements = 1}, .type = dtype_named("I64")};
+    for (uint32_t layer = 0; layer <= stock->network.shape.layers; layer++)
+        for (stage_role role = 0; role < awq_stage_count(stock, layer); role++) {
+            awq_input input = awq_stage_input(stock, layer, role);
+            list_input(&list, stock, input, offset);
+            offset += input_bytes(input.channels);
+        }
+    buffer start = {0};
+    export_safetensors_header(list.tensors, list.count, &start);
+    buffer_append(&start, &tokens, sizeof tokens);
+    bool ok = output_write(out, 0, start.data, start.size, err) && copy_inputs(&list, staged, out, start.size, err);
+    buffer_free(&start);
+    arena_free(&list.memory);
+    return ok;
+}

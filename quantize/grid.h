@@ -1,0 +1,65 @@
+/* Uniform grids over a group of weights. Everything is inlined, so that it takes its caller's instruction set. */
+#pragma once
+
+#include "common/half.h"
+#include "common/memory.h"
+#include "common/vectorize.h"
+
+#include <float.h>
+#include <math.h>
+
+enum { MAX_GROUP = 256 };
+
+typedef struct {
+    const float *values;
+    size_t count;
+    float low, high;
+} weight_group;
+
+/* Level n, from -middle to middle - 1, stands for n * scale + offset. */
+typedef struct {
+    float scale, offset, middle;
+} grid;
+
+/* Compilers reduce integers far better than floats. As signed integers, the bits of positive floats are in order, and
+ * those of negative ones lie below them in reverse. */
+ALWAYS_INLINE weight_group measure_group(const float *values, size_t count) {
+    int32_t least = INT32_MAX, most = INT32_MIN;
+    uint32_t most_negative = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits = bits_of_float(values[i]);
+        least = MIN_OF((int32_t)bits, least);
+        most = MAX_OF((int32_t)bits, most);
+        most_negative = MAX_OF(bits, most_negative);
+    }
+    return (weight_group){values, count, float_of_bits(least < 0 ? most_negative : (uint32_t)least),
+                          float_of_bits((uint32_t)(most < 0 ? least : most))};
+}
+
+/* A scale so small that its inverse would overflow turns every weight into level 0. */
+ALWAYS_INLINE float inverse_of(float scale) {
+    return fabsf(scale) < FLT_MIN ? 0 : 1 / scale;
+}
+
+ALWAYS_INLINE float round_to_bf16(float value) {
+    return float_of_bf16(bf16_of_float(value));
+}
+
+ALWAYS_INLINE float round_to_whole(float value) {
+    return value + ROUNDING_SHIFTER - ROUNDING_SHIFTER;
+}
+
+ALWAYS_INLINE float nearest_level(float steps, float middle) {
+    return round_to_whole(MIN_OF(MAX_OF(steps, -middle), middle - 1));
+}
+
+/* The smallest scale at which the grid reaches both ends of the group. */
+ALWAYS_INLINE grid grid_around(weight_group group, float offset, float middle) {
+    float up = (group.high - offset) / MAX_OF(middle - 1, 1), down = (offset - group.low) / middle;
+    return (grid){round_to_bf16(MAX_OF(up, down)), offset, middle};
+}
+
+ALWAYS_INLINE grid min_max_grid(weight_group group, float middle) {
+    float step = (group.high - group.low) / (2 * middle - 1);
+    return grid_around(group, round_to_bf16(group.low + middle * step), middle);
+}

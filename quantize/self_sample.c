@@ -1,0 +1,119 @@
+#include "quantize/self_sample.h"
+
+#include "quantize/plan.h"
+#include "quantize/stream.h"
+#include "runtime/sampler.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#define DRAFT_SCHEME "int8wo"
+
+enum {
+    MAX_SEQUENCES = 48,
+    BYTES_A_CHOICE = 16, /* its logit, in the back end and out of it, and the sampler's record of it */
+};
+
+uint64_t self_sampler_disk_bytes(const inventory *stock) {
+    uint64_t weights = 0;
+    for (size_t i = 0; i < stock->network_count; i++)
+        weights += stock->tensors[i].shape.elements;
+    return weights + weights / 16;
+}
+
+static bool write_draft(self_sampler *self, const checkpoint *source, const output_file *file, uint64_t offset,
+                        qerror *err) {
+    inventory *draft = &self->draft;
+    scheme narrow;
+    if (!scheme_parse(DRAFT_SCHEME, &narrow, err) || !inventory_take(draft, source, err) ||
+        !plan_schemes(draft, &(rule_set){0}, &narrow, err))
+        return false;
+    for (size_t i = 0; i < draft->network_count; offset += draft->tensors[i++].bytes) {
+        draft->tensors[i].offset = offset;
+        if (!stream_item(&(destination){.file = file}, draft, i, NULL, err)) return false;
+    }
+    const input_file written = output_as_input(file);
+    self->mapped_bytes = offset;
+    self->mapping = input_map(&written, offset, err);
+    return self->mapping || fail_in(err, "%s", written.path);
+}
+
+/* The cache is the one thing here that grows with the layers, so a deeper model writes fewer sequences at once. */
+static uint32_t sequences_within(const decoder_shape *shape, sample_order order, uint64_t memory_bytes) {
+    uint64_t cached = (uint64_t)order.length * shape->layers * 2 * shape->kv_heads * shape->head_size;
+    uint64_t fit = memory_bytes / (cached * sizeof(uint16_t) + (uint64_t)shape->vocabulary * BYTES_A_CHOICE);
+    uint64_t most = MIN_OF(MIN_OF(MAX_SEQUENCES, order.length), DIV_UP(order.count, order.length));
+    return (uint32_t)MAX_OF(MIN_OF(fit, most), 1);
+}
+
+bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_order order, const output_file *file,
+                       uint64_t offset, uint64_t memory_bytes, qerror *err) {
+    *self = (self_sampler){.order = order};
+    if (!write_draft(self, source, file, offset, err)) return false;
+    const decoder_shape *shape = &self->draft.network.shape;
+    self->model = (model){qfile_over_memory(source->folder, self->mapping), self->draft.network};
+    self->sequences_at_once = sequences_within(shape, order, memory_bytes);
+    return forward_open(&self->pass, &self->model, &(forward_options){cpu_backend_open, order.length, CACHE_F16},
+                        shape->layers * self->sequences_at_once, err);
+}
+
+void self_sampler_close(self_sampler *self) {
+    forward_close(&self->pass);
+    qfile_close(self->model.file);
+    if (self->mapping) munmap(self->mapping, self->mapped_bytes);
+    inventory_free(&self->draft);
+}
+
+typedef struct {
+    uint32_t count;
+    sampler samplers[MAX_SEQUENCES];
+    int32_t latest[MAX_SEQUENCES];
+    float *logits;
+} sequence_round;
+
+/* From the BOS alone every sequence would start alike, so its first word is drawn blindly. */
+static void choose_tokens(const self_sampler *self, sequence_round *round, uint32_t position) {
+    const sample_order *order = &self->order;
+    uint32_t first_word = order->bos >= 0;
+#pragma omp parallel for
+    for (size_t i = 0; i < round->count; i++) {
+        sampler *own = &round->samplers[i];
+        float *logits = round->logits + i * self->model.network.shape.vocabulary;
+        round->latest[i] = position < first_word    ? order->bos
+                           : position == first_word ? (int32_t)random_below(&own->random, order->choices)
+                                                    : sampler_pick(own, logits, NULL, 0);
+    }
+}
+
+static bool write_round(self_sampler *self, sequence_round *round, size_t first, size_t end, progress *bar, qerror *err) {
+    const sample_order *order = &self->order;
+    uint32_t length = (uint32_t)MIN_OF(order->length, end - first);
+    for (uint32_t position = 0; position < length; position++) {
+        if (position) {
+            forward_begin(&self->pass, (token_batch){round->latest, 1, position - 1}, round->count);
+            forward_model(&self->pass, round->count, round->logits);
+            if (!forward_finish(&self->pass, round->logits, round->count, err)) return false;
+        }
+        choose_tokens(self, round, position);
+        for (size_t i = 0, at = first + position; at < end; i++, at += order->length) {
+            order->ids[at] = round->latest[i];
+            progress_advance(bar, 1);
+        }
+    }
+    return true;
+}
+
+bool self_sampler_write(self_sampler *self, uint64_t *done, progress *bar, qerror *err) {
+    const sample_order *order = &self->order;
+    size_t first = *done, end = MIN_OF(first + (size_t)self->sequences_at_once * order->length, order->count);
+    sequence_round round = {.count = (uint32_t)DIV_UP(end - first, order->length)};
+    round.logits = must_resize(NULL, (size_t)round.count * self->model.network.shape.vocabulary, sizeof(float));
+    for (size_t i = 0; i < round.count; i++)
+        round.samplers[i] = sampler_make(&PLAIN_SAMPLING, order->choices, first / order->length + i);
+    bool ok = write_round(self, &round, first, end, bar, err);
+    for (size_t i = 0; i < round.count; i++)
+        sampler_free(&round.samplers[i]);
+    free(round.logits);
+    *done = end;
+    return ok;
+}

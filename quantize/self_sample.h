@@ -1,0 +1,41 @@
+/* Calibration text that the model writes itself, from a fixed seed. Each token needs every layer, so the writer is an
+ * 8-bit draft of the model on disk, and several sequences share each read of it. */
+#pragma once
+
+#include "common/output.h"
+#include "common/progress.h"
+#include "quantize/inventory.h"
+#include "runtime/forward.h"
+
+enum { SAMPLED_SEQUENCE_TOKENS = 256 };
+
+typedef struct {
+    int32_t *ids;
+    size_t count;
+    uint32_t length;  /* of a sequence; the last may be shorter */
+    uint32_t choices; /* only ids below this are sampled */
+    int32_t bos;      /* or -1 */
+} sample_order;
+
+/* An open one must stay where it is. */
+typedef struct {
+    sample_order order;
+    inventory draft;
+    uint8_t *mapping;
+    uint64_t mapped_bytes;
+    model model;
+    forward pass;
+    uint32_t sequences_at_once;
+} self_sampler;
+
+/* About how much of the disk the draft takes. */
+uint64_t self_sampler_disk_bytes(const inventory *stock);
+
+/* Writes the draft into `file` from `offset`, a multiple of 64. The sequences of a round take about `memory_bytes`
+ * between them. Close the sampler either way. */
+bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_order order, const output_file *file,
+                       uint64_t offset, uint64_t memory_bytes, qerror *err);
+void self_sampler_close(self_sampler *self);
+
+/* Writes a round of sequences from the token *done on, and moves that past them. */
+bool self_sampler_write(self_sampler *self, uint64_t *done, progress *bar, qerror *err);
