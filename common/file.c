@@ -7,7 +7,6 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -42,13 +41,6 @@ void input_append_stamp(const input_file *file, buffer *out) {
     buffer_append(out, &status.st_size, sizeof status.st_size);
     buffer_append(out, &status.st_mtim, sizeof status.st_mtim);
     buffer_append(out, &status.st_ctim, sizeof status.st_ctim);
-}
-
-uint8_t *input_map(const input_file *file, uint64_t bytes, qerror *err) {
-    void *mapping = mmap(NULL, bytes, PROT_READ, MAP_SHARED, file->descriptor, 0);
-    if (mapping != MAP_FAILED) return mapping;
-    error_set(err, "cannot map the file: %s", strerror(errno));
-    return NULL;
 }
 
 void input_close(input_file *file) {

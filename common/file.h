@@ -18,8 +18,6 @@ bool input_read(const input_file *file, uint64_t offset, void *bytes, size_t siz
 /* Appends bytes that change whenever the file is written or replaced. */
 void input_append_stamp(const input_file *file, buffer *out);
 
-/* Maps the first `bytes` for reading, until munmap(). */
-uint8_t *input_map(const input_file *file, uint64_t bytes, qerror *err);
 void input_close(input_file *file);
 
 /* Appends a whole file or pipe of at most `limit` bytes to `out`. */

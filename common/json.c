@@ -76,7 +76,8 @@ cJSON *json_parse_line(const char *text, size_t size, size_t first_line, qerror 
     buffer ended = {0}, prepared = {0};
     buffer_append(&ended, size ? text + mark : "", size - mark);
     cJSON *value = NULL;
-    if (check_encoding(ended.data, ended.size, first_line, err) && prepare_for_cjson(ended.data, ended.size, first_line, &prepared, err)) {
+    if (check_encoding(ended.data, ended.size, first_line, err) &&
+        prepare_for_cjson(ended.data, ended.size, first_line, &prepared, err)) {
         const char *end = prepared.data;
         value = cJSON_ParseWithLengthOpts(prepared.data, prepared.size + 1, &end, true);
         size_t offset = (size_t)(end - prepared.data);

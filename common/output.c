@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -85,6 +86,14 @@ void output_keep_if_stopped(const output_file *file, bool keep) {
 
 input_file output_as_input(const output_file *file) {
     return (input_file){.path = file->partial_path, .descriptor = file->descriptor};
+}
+
+uint8_t *output_map(const output_file *file, uint64_t bytes, qerror *err) {
+    errno = posix_fallocate(file->descriptor, 0, (off_t)bytes); /* or a full disk would show as SIGBUS */
+    void *mapping = errno ? MAP_FAILED : mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file->descriptor, 0);
+    if (mapping != MAP_FAILED) return mapping;
+    fail_with_errno(file->path, err);
+    return NULL;
 }
 
 bool output_reopen(output_file *file, const char *path, qerror *err) {

@@ -26,6 +26,9 @@ void output_keep_if_stopped(const output_file *file, bool keep);
 /* What has been written so far, for input_read(). It borrows the file, and is not closed. */
 input_file output_as_input(const output_file *file);
 
+/* Takes the disk space for the first `bytes`, and maps them for reading and writing until munmap(). */
+uint8_t *output_map(const output_file *file, uint64_t bytes, qerror *err);
+
 /* From any thread. */
 bool output_write(const output_file *file, uint64_t offset, const void *bytes, size_t size, qerror *err);
 

@@ -4,6 +4,7 @@
 #include "common/memory.h"
 #include "common/name_index.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -142,8 +143,10 @@ static bool read_chunks(qfile *file, qerror *err) {
 
 static bool map_input(qfile *file, qerror *err) {
     if (!file->input.size) return fail(err, "the file is empty");
-    file->mapping = input_map(&file->input, file->input.size, err);
-    return file->mapping != NULL;
+    void *mapping = mmap(NULL, file->input.size, PROT_READ, MAP_SHARED, file->input.descriptor, 0);
+    if (mapping == MAP_FAILED) return fail(err, "cannot map the file: %s", strerror(errno));
+    file->mapping = mapping;
+    return true;
 }
 
 qfile *qfile_open(const char *path, qerror *err) {

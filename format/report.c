@@ -135,8 +135,10 @@ cJSON *report_to_json(const file_report *report) {
     cJSON_AddNumberToObject(object, "file_bytes", (double)report->file_bytes);
     cJSON_AddNumberToObject(object, "parameters", (double)sum.parameters);
     cJSON_AddNumberToObject(object, "bits_per_weight", bits_each(sum.bytes, sum.parameters));
-    if (report->calibration) cJSON_AddItemToObject(object, SECTION_CALIBRATION, cJSON_Duplicate(report->calibration, true));
-    if (report->evaluation) cJSON_AddItemToObject(object, SECTION_EVALUATION, cJSON_Duplicate(report->evaluation, true));
+    if (report->calibration)
+        cJSON_AddItemToObject(object, SECTION_CALIBRATION, cJSON_Duplicate(report->calibration, true));
+    if (report->evaluation)
+        cJSON_AddItemToObject(object, SECTION_EVALUATION, cJSON_Duplicate(report->evaluation, true));
     cJSON *tensors = cJSON_AddArrayToObject(object, "tensors");
     for (size_t i = 0; i < report->count; i++) {
         cJSON *entry = tensor_to_json(&report->tensors[i]);

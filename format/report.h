@@ -8,7 +8,7 @@ typedef struct {
     const qtensor *tensors;
     size_t count;
     uint64_t file_bytes;
-    bool has_errors; /* false for a plan, whose sqnr_db are not known yet */
+    bool has_errors;                       /* false for a plan, whose sqnr_db are not known yet */
     const cJSON *calibration, *evaluation; /* the sections, or NULL */
 } file_report;
 

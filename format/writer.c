@@ -124,7 +124,8 @@ bool qwriter_commit(qwriter *writer, const qtensor *tensors, size_t count, uint6
         .directory_checksum = qm_checksum(directory->data, directory->size),
     };
     header.checksum = qm_checksum(&header, offsetof(qm_header, checksum));
-    return output_truncate(&writer->output, *file_bytes, err) && output_write(&writer->output, end, sections->data, sections->size, err) &&
+    return output_truncate(&writer->output, *file_bytes, err) &&
+           output_write(&writer->output, end, sections->data, sections->size, err) &&
            output_write(&writer->output, end + sections->size, directory->data, directory->size, err) &&
            output_write(&writer->output, 0, &header, sizeof header, err) && output_commit(&writer->output, err);
 }

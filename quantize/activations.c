@@ -162,18 +162,21 @@ bool activations_read(activations_file *self, const inventory *stock, const awq_
                       input_stats *stats, qerror *err) {
     entry found = find_input(self, stock, input);
     if (!found.magnitudes) return true;
-    uint64_t channels = input->channels, start = slice * (found.covariance->shape.elements / stock->tensors[input->readers[0]].slices);
+    uint64_t channels = input->channels,
+             start = slice * (found.covariance->shape.elements / stock->tensors[input->readers[0]].slices);
     for (size_t first = 0; first < channels; first += COVARIANCE_SIDE) {
         size_t count = MIN_OF(COVARIANCE_SIDE, channels - first);
-        if (!read_floats(found.magnitudes, slice * channels + first, count, stats->magnitudes + first, err)) return false;
+        if (!read_floats(found.magnitudes, slice * channels + first, count, stats->magnitudes + first, err))
+            return false;
         for (size_t row = first; row < first + count; row++) {
             uint64_t place = is_whole_covariance(found) ? row * channels + first : row * COVARIANCE_SIDE;
-            if (!read_floats(found.covariance, start + place, count, covariance_at(stats, row, first), err)) return false;
+            if (!read_floats(found.covariance, start + place, count, covariance_at(stats, row, first), err))
+                return false;
         }
     }
     return input_stats_are_valid(stats) ||
-           fail(err, "%s: %s or %s holds a NaN, an infinity or a negative mean; collect them in float32", self->file.path,
-                found.magnitudes->name, found.covariance->name);
+           fail(err, "%s: %s or %s holds a NaN, an infinity or a negative mean; collect them in float32",
+                self->file.path, found.magnitudes->name, found.covariance->name);
 }
 
 bool activations_check_replaceable(const char *path, qerror *err) {
@@ -185,7 +188,8 @@ bool activations_check_replaceable(const char *path, qerror *err) {
         is_ours = text_ends_with(tensor->name, MAGNITUDES) || text_ends_with(tensor->name, COVARIANCE) ||
                   strcmp(tensor->name, TOKENS) == 0;
     activations_close(&old);
-    return is_ours || fail(err, "%s exists and is not an activations file; choose another name, or remove it first", path);
+    return is_ours ||
+           fail(err, "%s exists and is not an activations file; choose another name, or remove it first", path);
 }
 
 static uint64_t input_bytes(uint32_t channels) {
@@ -236,7 +240,8 @@ static bool copy_inputs(const listing *list, const input_file *staged, const out
     for (size_t i = 1; ok && i < list->count; i += 2) {
         size_t size = input_bytes((uint32_t)list->tensors[i].shape.elements);
         void *bytes = must_resize(NULL, size, 1);
-        ok = input_read(staged, list->staged_offsets[i], bytes, size, err) && output_write(out, offset, bytes, size, err);
+        ok = input_read(staged, list->staged_offsets[i], bytes, size, err) &&
+             output_write(out, offset, bytes, size, err);
         offset += size;
         free(bytes);
     }

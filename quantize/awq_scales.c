@@ -5,8 +5,6 @@
 
 #include "quantize/source_matrix.h"
 
-#include <stdlib.h>
-
 enum { CANDIDATES = 16 };
 
 /* Around a typical scale of 1. The lower bound also bounds how much larger a cached value can become. */
@@ -15,17 +13,14 @@ enum { CANDIDATES = 16 };
 /* Powers of two lie from 1 to this, with 4 as the typical one: smaller ones would cost f16's smallest weights bits. */
 #define MAX_POWER_OF_TWO 8
 
-static float envf(const char *n, float d) { const char *v = getenv(n); return v ? (float)atof(v) : d; }
-
 typedef float by_candidate[CANDIDATES];
 
 /* Channels that one row of the producer makes must share a scale, so they get their mean magnitude. */
 static double *log_saliences(const awq_input *input, const input_stats *stats, arena *memory) {
     size_t rows = input->channels / input->copies;
     double *logs = arena_alloc(memory, rows, sizeof *logs), mean = 0;
-    double r = envf("RMS", 0);
     for (size_t channel = 0; channel < input->channels; channel++)
-        logs[awq_row_of_channel(input, channel)] += pow(stats->magnitudes[channel], 1 - r) * pow(*covariance_at(stats, channel, channel), r / 2);
+        logs[awq_row_of_channel(input, channel)] += stats->magnitudes[channel];
     for (size_t row = 0; row < rows; row++) {
         logs[row] = log2(logs[row]);
         mean += logs[row] / (double)rows;
@@ -97,7 +92,8 @@ static bool add_losses(const source_matrix *matrix, const input_stats *stats, by
                           arena_alloc(memory, band_count(layout), sizeof *trial.band_losses)};
     for (size_t k = 0; k < layout->columns; k++)
         for (size_t i = 0; i < CANDIDATES; i++)
-            trial.input_powers[k / trial.group][i] += *covariance_at(stats, k, k) / ((double)scales[k][i] * scales[k][i]);
+            trial.input_powers[k / trial.group][i] +=
+                *covariance_at(stats, k, k) / ((double)scales[k][i] * scales[k][i]);
     if (!for_each_band(matrix, 0, judge_band, &trial, err)) return false;
     double steps = (1U << layout->encoding.bits) - 1;
     for (uint32_t band = 0; band < band_count(layout); band++)
@@ -122,9 +118,8 @@ bool awq_search_scales(const inventory *stock, const awq_input *input, uint32_t 
     size_t best = 0;
     for (size_t i = 1; i < CANDIDATES; i++)
         if (losses[i] < losses[best]) best = i;
-    float power = envf("POWER", 1);
     for (size_t channel = 0; channel < input->channels; channel++)
-        scales[channel] = powf(candidates[channel][best], power);
+        scales[channel] = candidates[channel][best];
     arena_free(&memory);
     return ok;
 }

@@ -82,15 +82,15 @@ static bool open_calibrator(calibrated_pack *self, qerror *err) {
     const pack_options *options = self->options;
     const decoder_shape *shape = &self->stock->network.shape;
     if (!self->stock->is_runnable)
-        return fail(err, "%s: qpack cannot run the architecture \"%s\" to calibrate it; give --activations, as "
-                    "docs/calibration.md shows", job->source.folder, checkpoint_architecture(&job->source));
+        return fail(err,
+                    "%s: qpack cannot run the architecture \"%s\" to calibrate it; give --activations, as "
+                    "docs/calibration.md shows",
+                    job->source.folder, checkpoint_architecture(&job->source));
     self->measured_layers = count_measured_layers(self);
     self->samples = !options->calibration_text && self->measured_layers;
     uint32_t length = MIN_OF(self->samples ? SAMPLED_SEQUENCE_TOKENS : TEXT_SEQUENCE_TOKENS, shape->context);
-    if (getenv("SLEN")) length = (uint32_t)atoi(getenv("SLEN"));
-    if (options->calibration_text &&
-        !calibration_text_read(options->calibration_text, &job->tools, options->calibration_tokens, length,
-                               &self->tokens, err))
+    if (options->calibration_text && !calibration_text_read(options->calibration_text, &job->tools,
+                                                            options->calibration_tokens, length, &self->tokens, err))
         return false;
     if (self->samples) self->tokens.count = options->calibration_tokens;
     if (!check_memory(self, self->tokens.count, err)) return false;
@@ -118,7 +118,8 @@ static uint64_t fingerprint(const calibrated_pack *self) {
 
 /* The journal needs the chunk table to stay where it is. */
 static void reserve_chunks(const calibrated_pack *self, qwriter *writer) {
-    size_t most = 2 * LAYER_STAGES * network_steps(self->stock) + (data_end(self) + staged_bytes(self)) / QM_MAX_CHUNK_BYTES;
+    size_t most =
+        2 * LAYER_STAGES * network_steps(self->stock) + (data_end(self) + staged_bytes(self)) / QM_MAX_CHUNK_BYTES;
     for (size_t i = 0; i < self->stock->count; i++)
         most += stream_chunk_count(&self->stock->tensors[i]);
     writer->chunks = must_alloc(most, sizeof *writer->chunks);
@@ -138,7 +139,8 @@ static void plan_journal(calibrated_pack *self) {
     journal_track(&self->log, self->awq.gaps, items * sizeof *self->awq.gaps);
     journal_track(&self->log, writer->chunks, writer->chunk_capacity * sizeof *writer->chunks);
     if (self->samples) journal_track(&self->log, self->tokens.ids, tokens * sizeof *self->tokens.ids);
-    journal_track(&self->log, self->calibrator.source.hidden, tokens * self->stock->network.shape.width * sizeof(float));
+    journal_track(&self->log, self->calibrator.source.hidden,
+                  tokens * self->stock->network.shape.width * sizeof(float));
 }
 
 static bool save_milestones(calibrated_pack *self, qerror *err) {
@@ -180,6 +182,14 @@ static void announce_resumption(const calibrated_pack *self) {
         fprintf(stderr, "resuming after %" PRIu64 " of %zu sampled tokens\n", done->sampled_tokens, self->tokens.count);
 }
 
+static sample_order order_of_samples(const calibrated_pack *self) {
+    const tokenizer *words = self->job->tools.tokenizer;
+    uint32_t vocabulary = self->stock->network.shape.vocabulary;
+    int32_t bos = words && (uint32_t)tokenizer_bos(words) < vocabulary ? tokenizer_bos(words) : -1;
+    return (sample_order){self->tokens.ids, self->tokens.count, self->calibrator.runs.length,
+                          words ? MIN_OF(tokenizer_size(words), vocabulary) : vocabulary, bos};
+}
+
 static bool open_outputs(calibrated_pack *self, const char *path, qerror *err) {
     output_file *output = &self->job->writer.output;
     const char *saved_path = self->options->save_activations;
@@ -191,7 +201,7 @@ static bool open_outputs(calibrated_pack *self, const char *path, qerror *err) {
     bool resumes = restore_milestones(self);
     if (!resumes && !start_anew(self, err)) return false;
     uint64_t bytes = journal_end(&self->log) + self->job->writer.sections.size +
-                     (self->samples ? self_sampler_disk_bytes(self->stock) : 0) +
+                     (self->samples ? self_sampler_disk_bytes(self->stock, order_of_samples(self)) : 0) +
                      (saved_path ? activations_file_bytes(self->stock) : 0);
     if (!output_reserve(output, bytes, err)) {
         if (resumes) output_suspend(output);
@@ -205,19 +215,15 @@ static progress *shown(const calibrated_pack *self, progress *bar) {
     return self->options->show_progress ? bar : NULL;
 }
 
-/* Sampling may take as much memory as the calibration after it will. */
 static bool sample_text(calibrated_pack *self, qerror *err) {
-    const tokenizer *words = self->job->tools.tokenizer;
-    uint32_t vocabulary = self->stock->network.shape.vocabulary;
-    int32_t bos = words && (uint32_t)tokenizer_bos(words) < vocabulary ? tokenizer_bos(words) : -1;
-    sample_order order = {self->tokens.ids, self->tokens.count, self->calibrator.runs.length,
-                          words ? MIN_OF(tokenizer_size(words), vocabulary) : vocabulary, bos};
-    self_sampler writer;
-    bool ok = self_sampler_open(&writer, &self->job->source, order, self->log.file, journal_end(&self->log),
-                                layered_memory_bytes(self->stock, order.count), err);
+    const sample_order order = order_of_samples(self);
+    self_sampler writer = {0};
+    bool ok = output_truncate(self->log.file, journal_end(&self->log), err) &&
+              self_sampler_open(&writer, &self->job->source, order, self->log.file, journal_end(&self->log), err);
     progress bar = progress_start_tokens("sampling text", order.count - self->done.sampled_tokens, 1);
     while (ok && self->done.sampled_tokens < order.count)
-        ok = self_sampler_write(&writer, &self->done.sampled_tokens, shown(self, &bar), err) && save_milestones(self, err);
+        ok = self_sampler_write(&writer, &self->done.sampled_tokens, shown(self, &bar), err) &&
+             save_milestones(self, err);
     progress_end(&bar);
     self_sampler_close(&writer);
     return ok && output_truncate(self->log.file, journal_end(&self->log), err);
@@ -321,7 +327,8 @@ static cJSON *describe_calibration(const calibrated_pack *self) {
     for (size_t i = 0; i < self->stock->count; i++) {
         awq_gaps gaps = self->awq.gaps[i];
         if (gaps.dead_channels) cJSON_AddNumberToObject(dead, self->stock->tensors[i].name, gaps.dead_channels);
-        if (gaps.unreached_slices) cJSON_AddNumberToObject(unreached, self->stock->tensors[i].name, gaps.unreached_slices);
+        if (gaps.unreached_slices)
+            cJSON_AddNumberToObject(unreached, self->stock->tensors[i].name, gaps.unreached_slices);
     }
     return section;
 }
@@ -333,7 +340,8 @@ static bool save_activations(calibrated_pack *self, qerror *err) {
 }
 
 bool calibrated_write(packer *job, const char *path, const pack_options *options, qerror *err) {
-    calibrated_pack self = {job, &job->stock, options, .awq = {&job->stock, host_math_choose(err), .to.writer = &job->writer}};
+    calibrated_pack self = {job, &job->stock, options,
+                            .awq = {&job->stock, host_math_choose(err), .to.writer = &job->writer}};
     bool ok = self.awq.math &&
               (options->activations ? activations_open(&self.given, options->activations, self.stock, err)
                                     : open_calibrator(&self, err)) &&

@@ -51,7 +51,7 @@ static bool add_message(chat *conversation, const cJSON *message, qerror *err) {
     if (content && !cJSON_IsString(content) && !cJSON_IsArray(content))
         return fail(err, "\"content\" must be a string or a list of parts");
     buffer words = {0};
-    buffer_append_text(&words, cJSON_IsString(content) ? content->valuestring : "");
+    buffer_append_text(&words, json_text(message, "content") ? json_text(message, "content") : "");
     cJSON_ArrayForEach(part, content) {
         if (json_text(part, "text")) buffer_append_text(&words, json_text(part, "text"));
     }
@@ -97,7 +97,8 @@ static bool add_lines(corpus *text, const buffer *file, qerror *err) {
 /* One record, or a list of them. */
 static bool add_json(corpus *text, const buffer *file, qerror *err) {
     cJSON *value = json_parse(file->data, file->size, err);
-    bool ok = value != NULL, is_list = cJSON_IsArray(value);
+    if (!value) return false;
+    bool ok = true, is_list = cJSON_IsArray(value);
     size_t index = 0;
     for (const cJSON *record = is_list ? value->child : value; ok && record; record = record->next, index++)
         ok = index % text->stride || add_record(text, record, err) || fail_in(err, "record %zu", index + 1);

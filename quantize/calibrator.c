@@ -19,7 +19,8 @@ typedef struct {
 static void see_input(void *context, stage_role role, const projection *what, const float *rows, uint32_t count) {
     const observation *seen = context;
     if (seen->stats[role].channels)
-        input_stats_add(&seen->stats[role], seen->self->math, &seen->self->source.model.network.shape, what, rows, count);
+        input_stats_add(&seen->stats[role], seen->self->math, &seen->self->source.model.network.shape, what, rows,
+                        count);
 }
 
 static bool observe(calibrator *self, uint32_t layer, input_stats *stats, progress *bar, qerror *err) {

@@ -11,11 +11,12 @@ enum {
     TRIANGLE_ROWS = 12, /* that go to the kernel at a time: a multiple of each instruction set's tile */
 };
 
+/* The first round cuts 0 to 1.5 steps from each end, and the second looks more finely around the winner. Further rounds
+ * lower the error on the calibration text, but no longer the KL divergence on other text. */
+enum { ROUNDS = 2 };
+#define FIRST_SPACING_IN_STEPS 0.5F
+#define REFINEMENT 0.4F
 #define MAX_CUT 0.4F /* of the range, at either end */
-
-static float envf(const char *n, float d) { const char *v = getenv(n); return v ? (float)atof(v) : d; }
-static int ROUNDS; static float SP, SP2, DAMP;
-__attribute__((constructor)) static void init(void) { ROUNDS = (int)envf("ROUNDS", 2); SP = envf("SP", 0.5F); SP2 = envf("SP2", 0.4F); DAMP = envf("DAMP", 0); }
 
 clip_metric clip_metric_make(const host_math *math, const input_stats *input, const float *column_factors,
                              uint32_t group) {
@@ -25,16 +26,14 @@ clip_metric clip_metric_make(const host_math *math, const input_stats *input, co
     for (size_t first = 0; first < channels; first += group) {
         size_t count = MIN_OF(group, channels - first);
         double inverses[MAX_GROUP], largest = 0; /* only ratios matter, and they keep every sum far from overflow */
-        double logs = 0;
         for (size_t i = 0; i < count; i++) {
             inverses[i] = column_factors ? 1.0 / column_factors[first + i] : 1;
             largest = fmax(largest, *covariance_at(input, first + i, first + i) * inverses[i] * inverses[i]);
-            logs += logf(*covariance_at(input, first + i, first + i));
         }
         for (size_t row = 0; row < count; row++)
             for (size_t column = 0; column <= row; column++)
                 metric.triangles[(first + row) * group + column] =
-                    (float)((*covariance_at(input, first + row, first + column) + (row == column ? DAMP * exp(logs / (double)count) : 0)) * inverses[row] * inverses[column] *
+                    (float)(*covariance_at(input, first + row, first + column) * inverses[row] * inverses[column] *
                             (column < row ? 2 : 1) / largest);
     }
     return metric;
@@ -131,13 +130,13 @@ ALWAYS_INLINE trial_grids grids_of(const group_search *search, cut_square square
 VECTORIZED static grid search_group(const group_search *search, bool tries_hqq) {
     float steps = 2 * search->whole.middle - 1;
     verdict best = {search->whole, INFINITY};
-    cut_square square = {0, 0, MIN_OF(SP / steps, MAX_CUT / TRIALS_A_SIDE)}, centre = square;
+    cut_square square = {0, 0, MIN_OF(FIRST_SPACING_IN_STEPS / steps, MAX_CUT / TRIALS_A_SIDE)}, centre = square;
     trial_grids trials;
     for (int round = 0; round < ROUNDS; round++) {
         trials = grids_of(search, square);
         int winner = keep_best(search, &trials, &best);
         if (winner >= 0) centre = cut_of(square, winner);
-        square.spacing *= SP2;
+        square.spacing *= REFINEMENT;
         square.low = centre.low - 1.5F * square.spacing;
         square.high = centre.high - 1.5F * square.spacing;
     }

@@ -23,8 +23,8 @@ typedef struct {
 } evaluation;
 
 static token_runs round_from(const text_chunks *text, size_t chunk) {
-    return (token_runs){text->tokens.ids + chunk * text->length, MIN_OF(ROUND_CHUNKS, text->count - chunk) * text->length,
-                        text->length};
+    return (token_runs){text->tokens.ids + chunk * text->length,
+                        MIN_OF(ROUND_CHUNKS, text->count - chunk) * text->length, text->length};
 }
 
 static size_t logit_bytes(const inventory *stock) {
@@ -72,10 +72,9 @@ static void contender_free(contender *side) {
 bool evaluate_packed(const checkpoint *source, const inventory *stock, const output_file *written,
                      const text_chunks *text, bool show_progress, quality *result, qerror *err) {
     const decoder_shape *shape = &stock->network.shape;
-    const input_file data = output_as_input(written);
     uint64_t data_bytes = tensors_end(stock->tensors, stock->count);
-    uint8_t *mapping = input_map(&data, data_bytes, err);
-    if (!mapping) return fail_in(err, "%s", data.path);
+    uint8_t *mapping = output_map(written, data_bytes, err);
+    if (!mapping) return false;
 
     progress bar = progress_start_tokens("evaluating", text->tokens.count, shape->layers + 1);
     evaluation job = {text, .sheet = {host_math_choose(err), .vocabulary = shape->vocabulary},

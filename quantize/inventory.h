@@ -35,7 +35,7 @@ typedef struct {
 
     bool is_runnable;
     decoder network;
-    size_t *layer_starts; /* each layer's first item, and then the one after the last layer */
+    size_t *layer_starts;           /* each layer's first item, and then the one after the last layer */
     size_t network_count;           /* the items that `network` uses, which come first */
     const source_tensor *tied_copy; /* a second copy of the embedding, which is not stored */
 } inventory;

@@ -18,8 +18,8 @@ static bool open_pass(layered_model *self, const decoder *network, uint8_t *byte
                       cache_kind cache, qerror *err) {
     self->model = (model){qfile_over_memory(name, bytes), *network};
     self->hidden = pages_alloc(hidden_floats(self, most.count) * sizeof(float), "the tokens' states", err);
-    return self->hidden &&
-           forward_open(&self->pass, &self->model, &(forward_options){cpu_backend_open, most.length, cache}, 1, err);
+    return self->hidden && forward_open(&self->pass, &self->model,
+                                        &(forward_options){cpu_backend_open, most.length, .cache = cache}, 1, err);
 }
 
 bool layered_open_packed(layered_model *self, const decoder *network, uint8_t *bytes, const char *name, token_runs most,
@@ -122,7 +122,8 @@ static token_batch batch_at(const layered_model *self, token_runs runs, size_t s
 
 static void put_hidden(layered_model *self, size_t start, size_t count) {
     backend *device = self->pass.device;
-    device->ops->upload(device, self->pass.hidden, self->hidden + hidden_floats(self, start), hidden_floats(self, count));
+    device->ops->upload(device, self->pass.hidden, self->hidden + hidden_floats(self, start),
+                        hidden_floats(self, count));
 }
 
 static bool take_hidden(layered_model *self, size_t start, size_t count, qerror *err) {

@@ -51,7 +51,7 @@ static bool add_tokenizer(importer *in, qerror *err) {
     buffer section = {0};
     if (tokenizer_import(json, &section, err)) in->tools->tokenizer = tokenizer_open(section.data, section.size, err);
     bool ok = in->tools->tokenizer ? qwriter_add_section(in->writer, SECTION_TOKENIZER, section.data, section.size, err)
-                            : fail_in(err, "%s", path);
+                                   : fail_in(err, "%s", path);
     buffer_free(&section);
     cJSON_Delete(json);
     return ok;
@@ -159,7 +159,8 @@ static bool add_generation(const importer *in, qerror *err) {
     return fail_in(err, "%s: %sconfig.json", in->source->folder, in->generation_config ? "generation_" : "");
 }
 
-bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools, buffer *limitation, qerror *err) {
+bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools, buffer *limitation,
+                  qerror *err) {
     if (!add_provenance(writer, source, err) || !add_sidecars(writer, source, err)) return false;
     if (!stock->is_runnable) {
         buffer_printf(limitation, "qrun cannot run the architecture \"%s\"; qinfo can verify and export the file",

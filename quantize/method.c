@@ -114,7 +114,8 @@ float method_limit(const row_encoder *encoder) {
     return encoder->method == METHOD_KEEP ? FLT_MAX : 1e30F;
 }
 
-void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, const float *column_scales, uint8_t *prefix) {
+void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, const float *column_scales,
+                         uint8_t *prefix) {
     if (layout->encoding.column_scales)
         memcpy(prefix + column_scale_offset(layout), column_scales, layout->columns * sizeof *column_scales);
     if (layout->encoding.codes == CODES_TABLE) memcpy(prefix, nf4_levels, sizeof nf4_levels);

@@ -12,7 +12,7 @@ typedef struct {
 typedef struct {
     method method;
     const matrix_layout *layout;
-    const uint8_t *prefix; /* from matrix_write_prefix() */
+    const uint8_t *prefix;       /* from matrix_write_prefix() */
     const clip_metric *clipping; /* or NULL */
 } row_encoder;
 
@@ -28,7 +28,7 @@ void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, 
 typedef struct {
     float *values, largest; /* the row's weights, which are finite, and their largest_magnitude() */
     void *codes;            /* scratch, zeroed before the first row */
-    float *decoded; /* gets what the codes stand for, unless they are f32 */
+    float *decoded;         /* gets what the codes stand for, unless they are f32 */
 } row_buffers;
 
 /* Encodes a row into the zeroed `panel` that holds it. */

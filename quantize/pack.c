@@ -94,8 +94,10 @@ bool pack_write(packer *job, const char *path, const pack_options *options, qerr
     text_chunks text = {0};
     place_tensors(job->stock.tensors, job->stock.count);
     bool ok = check_replaceable(path, err) &&
-              (!calibrates || !options->calibration_text || check_reads_text(job, "--calib", "give --activations instead", err)) &&
-              (!options->evaluation_text || read_evaluation_text(job, options, &text, err)) && check_tied_copy(job, err) &&
+              (!calibrates || !options->calibration_text ||
+               check_reads_text(job, "--calib", "give --activations instead", err)) &&
+              (!options->evaluation_text || read_evaluation_text(job, options, &text, err)) &&
+              check_tied_copy(job, err) &&
               (calibrates ? calibrated_write(job, path, options, err)
                           : write_without_calibration(job, path, options->show_progress, err)) &&
               (!options->evaluation_text || evaluate(job, options, &text, err)) &&

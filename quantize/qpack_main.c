@@ -10,8 +10,13 @@
 #include <string.h>
 
 static void print_result(const packer *job, bool dry_run, bool as_json, double seconds) {
-    file_report report = {checkpoint_architecture(&job->source), job->stock.tensors, job->stock.count, job->file_bytes,
-                          .has_errors = !dry_run, .calibration = job->calibration, .evaluation = job->evaluation};
+    file_report report = {checkpoint_architecture(&job->source),
+                          job->stock.tensors,
+                          job->stock.count,
+                          job->file_bytes,
+                          .has_errors = !dry_run,
+                          .calibration = job->calibration,
+                          .evaluation = job->evaluation};
     uint64_t source_bytes = checkpoint_bytes(&job->source);
     if (as_json) {
         cJSON *result = report_to_json(&report);
@@ -44,7 +49,8 @@ static void note_calibration(const packer *job, const pack_options *how, bool to
 
 static void check_arguments(const command_line *line, const pack_options *how, int64_t tokens, int64_t chunks) {
     if (how->activations && (how->calibration_text || how->save_activations || tokens != UNSET))
-        usage_error(line, "--activations stands for calibration, so --calib, --calib-tokens and --save-activations do not go with it");
+        usage_error(line, "--activations stands for calibration, so --calib, --calib-tokens and --save-activations do "
+                          "not go with it");
     if (chunks != UNSET && !how->evaluation_text) usage_error(line, "--chunks goes with --eval");
     if (how->save_activations && line->operands[1] && strcmp(how->save_activations, line->operands[1]) == 0)
         usage_error(line, "--save-activations needs another file than OUT.qm");
@@ -58,12 +64,16 @@ int main(int argc, char **argv) {
     option options[] = {
         {"map", 0, "FILE", "rules that give modules their schemes", .text = &map},
         {"quantization", 'q', "SCHEME", "the scheme of whatever the rules leave open", .text = &scheme_text},
-        {"calib", 0, "TEXT", "calibrate AWQ on this text or JSON Lines; default: the model's own text", .text = &how.calibration_text},
-        {"calib-tokens", 0, "N", "the most tokens to calibrate on; default: 8192", .count = &tokens, .min = 1, .max = MAX_CALIBRATION_TOKENS},
+        {"calib", 0, "TEXT", "calibrate AWQ on this text or JSON Lines; default: the model's own text",
+         .text = &how.calibration_text},
+        {"calib-tokens", 0, "N", "the most tokens to calibrate on; default: 8192", .count = &tokens, .min = 1,
+         .max = MAX_CALIBRATION_TOKENS},
         {"activations", 0, "FILE", "take calibration's results from this file", .text = &how.activations},
         {"save-activations", 0, "FILE", "write them to this file", .text = &how.save_activations},
-        {"eval", 0, "TEXT", "measure perplexity and KL against the source, and store them", .text = &how.evaluation_text},
-        {"chunks", 0, "N", "with --eval: only the first N chunks of 512 tokens", .count = &chunks, .min = 1, .max = INT32_MAX},
+        {"eval", 0, "TEXT", "measure perplexity and KL against the source, and store them",
+         .text = &how.evaluation_text},
+        {"chunks", 0, "N", "with --eval: only the first N chunks of 512 tokens", .count = &chunks, .min = 1,
+         .max = INT32_MAX},
         {"dry-run", 0, NULL, "print the plan and the file's size from headers alone", .flag = &dry_run},
         {"threads", 't', "N", "default: every core", .count = &threads, .min = 1, .max = MAX_THREADS},
         {"json", 0, NULL, "print the result as one JSON value", .flag = &json},

@@ -9,52 +9,46 @@
 
 #define DRAFT_SCHEME "int8wo"
 
-enum {
-    MAX_SEQUENCES = 48,
-    BYTES_A_CHOICE = 16, /* its logit, in the back end and out of it, and the sampler's record of it */
-};
+enum { MAX_SEQUENCES = 16 }; /* enough to be bound by arithmetic, and not by reading the draft */
 
-uint64_t self_sampler_disk_bytes(const inventory *stock) {
+static uint32_t sequences_at_once(sample_order order) {
+    return (uint32_t)MIN_OF(MIN_OF(MAX_SEQUENCES, order.length), DIV_UP(order.count, order.length));
+}
+
+static uint32_t cache_count(const decoder_shape *shape, sample_order order) {
+    return shape->layers * sequences_at_once(order);
+}
+
+static uint64_t cache_bytes(const decoder_shape *shape, sample_order order) {
+    return cpu_cache_bytes(shape, cache_count(shape, order), order.length, CACHE_F16);
+}
+
+uint64_t self_sampler_disk_bytes(const inventory *stock, sample_order order) {
     uint64_t weights = 0;
     for (size_t i = 0; i < stock->network_count; i++)
         weights += stock->tensors[i].shape.elements;
-    return weights + weights / 16;
+    return weights + weights / 16 + cache_bytes(&stock->network.shape, order);
 }
 
-static bool write_draft(self_sampler *self, const checkpoint *source, const output_file *file, uint64_t offset,
-                        qerror *err) {
+bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_order order, const output_file *file,
+                       uint64_t offset, qerror *err) {
+    *self = (self_sampler){.order = order};
     inventory *draft = &self->draft;
+    const decoder_shape *shape = &draft->network.shape;
     scheme narrow;
     if (!scheme_parse(DRAFT_SCHEME, &narrow, err) || !inventory_take(draft, source, err) ||
         !plan_schemes(draft, &(rule_set){0}, &narrow, err))
         return false;
-    for (size_t i = 0; i < draft->network_count; offset += draft->tensors[i++].bytes) {
+    for (size_t i = 0; i < draft->network_count; offset += draft->tensors[i++].bytes)
         draft->tensors[i].offset = offset;
-        if (!stream_item(&(destination){.file = file}, draft, i, NULL, err)) return false;
-    }
-    const input_file written = output_as_input(file);
-    self->mapped_bytes = offset;
-    self->mapping = input_map(&written, offset, err);
-    return self->mapping || fail_in(err, "%s", written.path);
-}
-
-/* The cache is the one thing here that grows with the layers, so a deeper model writes fewer sequences at once. */
-static uint32_t sequences_within(const decoder_shape *shape, sample_order order, uint64_t memory_bytes) {
-    uint64_t cached = (uint64_t)order.length * shape->layers * 2 * shape->kv_heads * shape->head_size;
-    uint64_t fit = memory_bytes / (cached * sizeof(uint16_t) + (uint64_t)shape->vocabulary * BYTES_A_CHOICE);
-    uint64_t most = MIN_OF(MIN_OF(MAX_SEQUENCES, order.length), DIV_UP(order.count, order.length));
-    return (uint32_t)MAX_OF(MIN_OF(fit, most), 1);
-}
-
-bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_order order, const output_file *file,
-                       uint64_t offset, uint64_t memory_bytes, qerror *err) {
-    *self = (self_sampler){.order = order};
-    if (!write_draft(self, source, file, offset, err)) return false;
-    const decoder_shape *shape = &self->draft.network.shape;
-    self->model = (model){qfile_over_memory(source->folder, self->mapping), self->draft.network};
-    self->sequences_at_once = sequences_within(shape, order, memory_bytes);
-    return forward_open(&self->pass, &self->model, &(forward_options){cpu_backend_open, order.length, CACHE_F16},
-                        shape->layers * self->sequences_at_once, err);
+    self->mapped_bytes = offset + cache_bytes(shape, order);
+    self->mapping = output_map(file, self->mapped_bytes, err);
+    if (!self->mapping) return false;
+    for (size_t i = 0; i < draft->network_count; i++)
+        if (!stream_item(&(destination){.memory = self->mapping}, draft, i, NULL, err)) return false;
+    self->model = (model){qfile_over_memory(source->folder, self->mapping), draft->network};
+    const forward_options options = {cpu_backend_open, order.length, CACHE_F16, self->mapping + offset};
+    return forward_open(&self->pass, &self->model, &options, cache_count(shape, order), err);
 }
 
 void self_sampler_close(self_sampler *self) {
@@ -85,7 +79,8 @@ static void choose_tokens(const self_sampler *self, sequence_round *round, uint3
     }
 }
 
-static bool write_round(self_sampler *self, sequence_round *round, size_t first, size_t end, progress *bar, qerror *err) {
+static bool write_round(self_sampler *self, sequence_round *round, size_t first, size_t end, progress *bar,
+                        qerror *err) {
     const sample_order *order = &self->order;
     uint32_t length = (uint32_t)MIN_OF(order->length, end - first);
     for (uint32_t position = 0; position < length; position++) {
@@ -105,7 +100,7 @@ static bool write_round(self_sampler *self, sequence_round *round, size_t first,
 
 bool self_sampler_write(self_sampler *self, uint64_t *done, progress *bar, qerror *err) {
     const sample_order *order = &self->order;
-    size_t first = *done, end = MIN_OF(first + (size_t)self->sequences_at_once * order->length, order->count);
+    size_t first = *done, end = MIN_OF(first + (size_t)sequences_at_once(*order) * order->length, order->count);
     sequence_round round = {.count = (uint32_t)DIV_UP(end - first, order->length)};
     round.logits = must_resize(NULL, (size_t)round.count * self->model.network.shape.vocabulary, sizeof(float));
     for (size_t i = 0; i < round.count; i++)

@@ -1,5 +1,6 @@
 /* Calibration text that the model writes itself, from a fixed seed. Each token needs every layer, so the writer is an
- * 8-bit draft of the model on disk, and several sequences share each read of it. */
+ * 8-bit draft of the model, and several sequences share each read of it. The draft and its cache grow with the layers,
+ * so both lie in a mapped file, which the kernel can page out. */
 #pragma once
 
 #include "common/output.h"
@@ -25,16 +26,14 @@ typedef struct {
     uint64_t mapped_bytes;
     model model;
     forward pass;
-    uint32_t sequences_at_once;
 } self_sampler;
 
-/* About how much of the disk the draft takes. */
-uint64_t self_sampler_disk_bytes(const inventory *stock);
+/* About how much of the file it takes. */
+uint64_t self_sampler_disk_bytes(const inventory *stock, sample_order order);
 
-/* Writes the draft into `file` from `offset`, a multiple of 64. The sequences of a round take about `memory_bytes`
- * between them. Close the sampler either way. */
+/* `file` ends at `offset`, a multiple of 64, and the draft is added there. Close the sampler either way. */
 bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_order order, const output_file *file,
-                       uint64_t offset, uint64_t memory_bytes, qerror *err);
+                       uint64_t offset, qerror *err);
 void self_sampler_close(self_sampler *self);
 
 /* Writes a round of sequences from the token *done on, and moves that past them. */

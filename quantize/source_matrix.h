@@ -32,7 +32,8 @@ bool band_read_row(band_reader *reader, uint32_t row, qerror *err);
 
 typedef bool band_step(const void *context, band_reader *reader, qerror *err);
 
-bool for_each_band(const source_matrix *matrix, size_t scratch_bytes, band_step *step, const void *context, qerror *err);
+bool for_each_band(const source_matrix *matrix, size_t scratch_bytes, band_step *step, const void *context,
+                   qerror *err);
 
 /* Fails, naming the tensor, unless its largest magnitude is finite. */
 bool check_is_finite(const source_tensor *source, float largest, qerror *err);

@@ -8,7 +8,6 @@ enum { PIECE_ELEMENTS = 1 << 17 }; /* of a plain tensor */
 
 static bool put(const destination *to, uint64_t offset, const void *bytes, size_t size, qerror *err) {
     if (to->writer) return qwriter_put(to->writer, offset, bytes, size, err);
-    if (to->file) return output_write(to->file, offset, bytes, size, err);
     memcpy(to->memory + offset, bytes, size);
     return true;
 }

@@ -7,10 +7,9 @@
 #include "quantize/inventory.h"
 #include "quantize/method.h"
 
-/* Where the bytes go: exactly one of the three. Only a writer makes chunks of them. */
+/* Where the bytes go: to a writer, or else to memory. */
 typedef struct {
     qwriter *writer;
-    const output_file *file;
     uint8_t *memory;
     progress *bar; /* or NULL; it advances by the source's bytes */
 } destination;

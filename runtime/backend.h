@@ -15,6 +15,7 @@ typedef struct {
     const decoder_shape *shape; /* its `layers` count the caches */
     uint32_t context;           /* the most positions; the cache takes memory only as it fills */
     cache_kind cache;
+    uint8_t *cache_memory; /* or NULL; on the CPU, cpu_cache_bytes() zeroed bytes to keep the caches in */
 } backend_config;
 
 typedef enum {
@@ -80,6 +81,8 @@ struct backend {
 /* The file and the shape must outlive the back end. The CPU's uses OpenMP's thread count. */
 backend *cpu_backend_open(const backend_config *config, qerror *err);
 backend *cuda_backend_open(const backend_config *config, qerror *err);
+
+size_t cpu_cache_bytes(const decoder_shape *shape, uint32_t caches, uint32_t context, cache_kind kind);
 
 /* False, with the reason in one line, if this build or this machine cannot run cuda_backend_open(). */
 bool cuda_is_available(qerror *why);

@@ -78,8 +78,9 @@ bool forward_open(forward *self, const model *source, const forward_options *opt
         return fail(err, "a context of %" PRIu32 " tokens is more than the %" PRIu32 " that the model was made for",
                     self->context, shape->context);
     self->device_shape.layers = caches;
-    self->device =
-        options->open_backend(&(backend_config){source->file, &self->device_shape, self->context, options->cache}, err);
+    self->device = options->open_backend(
+        &(backend_config){source->file, &self->device_shape, self->context, options->cache, options->cache_memory},
+        err);
     return self->device && plan_layers(self, err) && alloc_activations(self, err) && forward_finish(self, NULL, 0, err);
 }
 

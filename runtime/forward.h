@@ -11,6 +11,7 @@ typedef struct {
     backend_opener *open_backend;
     uint32_t context; /* 0 for the model's own */
     cache_kind cache;
+    uint8_t *cache_memory; /* as in backend_config */
 } forward_options;
 
 /* The kinds of operation that a profile tells apart. The first four are a layer's stages. */

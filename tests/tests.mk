@@ -20,7 +20,7 @@ $(BUILD)/obj/tests/kernels_emulated.o: runtime/cpu/kernels_tmpl.c
 # Defines STANDIN_TESTS, which run the CUDA kernels on the host, and the target gpu-bundle.
 include tests/cuda/cuda.mk
 
-.PHONY: test test-reference bench lint format
+.PHONY: test test-reference bench bench-quality bench-awq lint format
 
 export QPACK_BUILD := $(BUILD)
 
@@ -54,6 +54,19 @@ bench:
 	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) binutils cmake)
 	$(MAKE) all $(TOOLS) $(VENV)/bench.installed $(LLAMA_CPP)/llama-bench
 	PYTHONPATH=tests/pylib $(VENV)/bin/python tests/bench/bench.py --build $(BUILD) --llama-cpp $(LLAMA_CPP) $(BENCH_FLAGS)
+
+define bench_on_real_text
+	$(if $(QPACK_TEST_DATA),,$(error QPACK_TEST_DATA must name a folder with WikiText-2; see docs/development.md))
+	$(call install_missing,$(BUILD_PACKAGES) $(PYTHON_PACKAGES))
+	$(MAKE) all $(VENV)/$(2).installed
+	PYTHONPATH=tests/pylib $(VENV)/bin/python $(1) --build $(BUILD) --data $(QPACK_TEST_DATA) $(BENCH_FLAGS)
+endef
+
+bench-quality:
+	$(call bench_on_real_text,tests/bench/quality.py,bench)
+
+bench-awq:
+	$(call bench_on_real_text,tests/bench/compare_awq.py,awq_peer)
 
 source_files = $(sort $(shell find common format quantize runtime tests -type f \( $(1:%=-name '*.%' -o) -false \)))
 TIDY_TARGETS = $(addprefix tidy/,$(call source_files,c))

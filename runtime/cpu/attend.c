@@ -2,16 +2,20 @@
 
 #include <math.h>
 
-static size_t head_page_bytes(const backend_config *config) {
-    uint32_t size = config->shape->head_size;
-    return (size + value_stride(size)) * PAGE_POSITIONS * cache_element_bytes(config->cache);
+static size_t head_page_bytes(const decoder_shape *shape, cache_kind kind) {
+    return (shape->head_size + value_stride(shape->head_size)) * PAGE_POSITIONS * cache_element_bytes(kind);
+}
+
+size_t cpu_cache_bytes(const decoder_shape *shape, uint32_t caches, uint32_t context, cache_kind kind) {
+    return head_page_bytes(shape, kind) * shape->kv_heads * caches * DIV_UP(context, PAGE_POSITIONS);
 }
 
 static void grow_cache(cpu_backend *self, size_t positions) {
-    const decoder_shape *shape = self->config.shape;
+    const backend_config *config = &self->config;
+    size_t page_bytes = cpu_cache_bytes(config->shape, config->shape->layers, PAGE_POSITIONS, config->cache);
     while (!self->failed && self->page_count * PAGE_POSITIONS < positions) {
-        uint8_t *page = pages_alloc(head_page_bytes(&self->config) * shape->layers * shape->kv_heads, "the KV cache",
-                                    &self->failure);
+        uint8_t *page = config->cache_memory ? config->cache_memory + self->page_count * page_bytes
+                                             : pages_alloc(page_bytes, "the KV cache", &self->failure);
         self->failed = !page;
         self->pages = must_reserve(self->pages, &self->page_capacity, self->page_count + 1, sizeof *self->pages);
         self->pages[self->page_count++] = page;
@@ -44,7 +48,7 @@ static void rotate(const cpu_backend *self, size_t token, float *head) {
 
 static cached_head head_in_cache(const cpu_backend *self, uint32_t layer, size_t kv_head) {
     const decoder_shape *shape = self->config.shape;
-    size_t offset = ((size_t)layer * shape->kv_heads + kv_head) * head_page_bytes(&self->config);
+    size_t offset = ((size_t)layer * shape->kv_heads + kv_head) * head_page_bytes(shape, self->config.cache);
     return (cached_head){self->pages, offset, shape->head_size, self->config.cache};
 }
 

@@ -103,7 +103,7 @@ static void cpu_destroy(backend *base) {
     cpu_backend *self = (cpu_backend *)base;
     for (size_t i = 0; i < self->allocations.count; i++)
         free(self->allocations.items[i]);
-    for (size_t i = 0; i < self->page_count; i++)
+    for (size_t i = 0; i < self->page_count && !self->config.cache_memory; i++)
         pages_free(self->pages[i]);
     free(self->allocations.items);
     free(self->pages);

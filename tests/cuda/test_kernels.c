@@ -72,7 +72,7 @@ enum { ROWS = 18, COLUMNS = 136 };
 static void multiply(const qfile *file, float in[][COLUMNS], float out[][ROWS], size_t tokens, uint32_t batch) {
     qerror err;
     const decoder_shape shape = {.layers = 1};
-    backend *cuda = cuda_backend_open(&(backend_config){file, &shape, 1, CACHE_F16}, &err);
+    backend *cuda = cuda_backend_open(&(backend_config){file, &shape, 1, .cache = CACHE_F16}, &err);
     assert_ok(cuda);
     float *inputs = cuda->ops->alloc(cuda, tokens * COLUMNS, &err),
           *outputs = cuda->ops->alloc(cuda, tokens * ROWS, &err);

@@ -13,7 +13,7 @@ static qfile *matrix_file(uint32_t rows, uint32_t columns) {
 }
 
 static backend *open_on(const qfile *file, qerror *err) {
-    return cuda_backend_open(&(backend_config){file, &SHAPE, MAX_CONTEXT, CACHE_F32}, err);
+    return cuda_backend_open(&(backend_config){file, &SHAPE, MAX_CONTEXT, .cache = CACHE_F32}, err);
 }
 
 /* Every operation, by both routes if the tuning sends TOKENS to cuBLAS. */

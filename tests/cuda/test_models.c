@@ -12,6 +12,11 @@ TEST(short_prompts_and_then_steps) {
     check_every_tiny_model(cuda_backend_open, 5, 7);
 }
 
+TEST(sequences_in_step) {
+    use_variant(FORWARD, "");
+    check_sequences_in_step(cuda_backend_open);
+}
+
 TEST(damage_is_an_error) {
     use_variant(FORWARD, "");
     check_damage_is_an_error(cuda_backend_open);
@@ -21,6 +26,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(long_prompts_and_then_steps),
         cmocka_unit_test(short_prompts_and_then_steps),
+        cmocka_unit_test(sequences_in_step),
         cmocka_unit_test(damage_is_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

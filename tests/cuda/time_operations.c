@@ -126,7 +126,7 @@ int main(int argc, char **argv) {
     model source;
     bench self = {.network = &source.network, .depth = number(argv[2]), .ids = must_alloc(batch, sizeof(int32_t))};
     if (model_open(&source, argv[1], &err)) {
-        backend_config config = {source.file, &source.network.shape, self.depth + batch, CACHE_F16};
+        backend_config config = {source.file, &source.network.shape, self.depth + batch, .cache = CACHE_F16};
         self.device = cuda_backend_open(&config, &err);
     }
     bool ok = self.device && time_all(&self, argv + 3, batch, &err);

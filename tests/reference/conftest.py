@@ -1,25 +1,14 @@
 """Fixtures of the reference tests, which compare the three programs with the original libraries."""
 
-import functools
 import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+import real_inputs
 from checkpoints import llama_config, write_random_checkpoint
-from huggingface_hub import snapshot_download
 from programs import Programs
-
-REAL_MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
-MODEL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-]
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +30,7 @@ def data_dir():
 
 @pytest.fixture(scope="session")
 def real_model():
-    return functools.cache(lambda name: Path(snapshot_download(REAL_MODELS[name], allow_patterns=MODEL_FILES)))
+    return real_inputs.real_model
 
 
 @pytest.fixture(scope="session")

@@ -118,6 +118,24 @@ def test_tensors_equal_the_export_and_have_the_stated_error(programs, checkpoint
         assert model.index[name]["sqnr_db"] == sqnr_db, name
 
 
+@pytest.mark.parametrize("rules", [{"*": "awq-uint4-32"}, {"re:.*(o|down|c)_proj": "awq-uint3-64-hqq"}])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_folded_and_scaled_tensors_equal_the_export(programs, checkpoints, tmp_path, family, rules):
+    programs.pack(checkpoints[family, "BF16"], tmp_path / "model.qm", rules)
+    exported = load_file(programs.export(tmp_path / "model.qm", tmp_path / "export") / "model.safetensors")
+    source = load_file(checkpoints[family, "BF16"] / "model.safetensors")
+
+    model = qm_reader.Model(tmp_path / "model.qm")
+
+    assert all(same_bits(values, exported[name].numpy()) for name, values in model.tensors.items())
+    for name, entry in model.index.items():
+        if "*" not in rules and entry["scheme"] != "none":
+            assert entry["matrix"]["column_scales"]
+            original = source[name].double().numpy()
+            noise = np.sum((original - model.tensors[name]) ** 2)
+            assert entry["sqnr_db"] == pytest.approx(10 * math.log10(np.sum(original**2) / noise), abs=0.006)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_forward_pass_matches_qrun(programs, checkpoints, tmp_path, family, dtype):

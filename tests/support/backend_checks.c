@@ -30,7 +30,7 @@ typedef struct {
 static void rig_open(rig *both, backend_opener *open, const matrix_request *matrices, size_t count, cache_kind cache) {
     qerror err;
     both->file = random_matrices(scratch_path("matrices.qm"), matrices, count);
-    backend_config config = {both->file, &both->shape, both->shape.context, cache};
+    backend_config config = {both->file, &both->shape, both->shape.context, .cache = cache};
     assert_ok(both->tested = open(&config, &err));
     both->reference = reference_backend_open(&config, &err);
 }

@@ -26,7 +26,7 @@ static bool run_prompt(const char *path, const forward_options *options, uint32_
 float *tiny_logits(backend_opener *open, const char *path, cache_kind cache, uint32_t prefill, uint32_t count) {
     qerror err;
     float *logits = must_alloc((size_t)count * TINY_VOCABULARY, sizeof *logits);
-    assert_ok(run_prompt(path, &(forward_options){open, 0, cache}, prefill, count, logits, &err));
+    assert_ok(run_prompt(path, &(forward_options){open, 0, .cache = cache}, prefill, count, logits, &err));
     return logits;
 }
 
@@ -37,7 +37,7 @@ static double log_sum_exp(const float *logits) {
     return log(sum);
 }
 
-static double mean_kl(const float *truth, const float *other, size_t rows) {
+double mean_kl(const float *truth, const float *other, size_t rows) {
     double total = 0;
     for (size_t row = 0; row < rows; row++, truth += TINY_VOCABULARY, other += TINY_VOCABULARY) {
         double truth_shift = log_sum_exp(truth), other_shift = log_sum_exp(other);
@@ -73,6 +73,37 @@ void check_every_tiny_model(backend_opener *open, uint32_t prefill, uint32_t cou
         for (size_t i = 0; i < 2; i++)
             check_tiny_model(open, kind, quantized[kind][i], prefill, count, MAX_KL_QUANTIZED);
     }
+    check_tiny_model(open, TINY_GPT2, "{\"_default\": \"awq-uint4-32\"}", prefill, count, MAX_KL_QUANTIZED);
+}
+
+void check_sequences_in_step(backend_opener *open) {
+    enum { SEQUENCES = 3, STEPS = 3 };
+    qerror err;
+    model packed;
+    forward pass;
+    const forward_options options = {open, 0, .cache = CACHE_F32};
+    int32_t tokens[TINY_PROMPT_TOKENS]; /* [step, sequence] */
+    float together[STEPS][SEQUENCES][TINY_VOCABULARY], alone[TINY_VOCABULARY];
+    tiny_prompt(tokens);
+    assert_ok(model_open(&packed, pack_tiny(TINY_GPT2, "{}"), &err) &&
+              forward_open(&pass, &packed, &options, SEQUENCES * packed.network.shape.layers, &err));
+    for (uint32_t step = 0; step < STEPS; step++) {
+        forward_begin(&pass, (token_batch){tokens + step * SEQUENCES, 1, step}, SEQUENCES);
+        forward_model(&pass, SEQUENCES, together[step][0]);
+        assert_ok(forward_finish(&pass, together[step][0], SEQUENCES, &err));
+    }
+    forward_close(&pass);
+    session *run = session_open(&packed, &options, &err);
+    assert_ok(run);
+    for (size_t sequence = 0; sequence < SEQUENCES; sequence++) {
+        session_rewind(run, 0);
+        for (size_t step = 0; step < STEPS; step++) {
+            assert_ok(session_feed(run, tokens + step * SEQUENCES + sequence, 1, 1, alone, &err));
+            assert_true(mean_kl(alone, together[step][sequence], 1) < 1e-8);
+        }
+    }
+    session_close(run);
+    model_close(&packed);
 }
 
 void check_damage_is_an_error(backend_opener *open) {
@@ -88,6 +119,6 @@ void check_damage_is_an_error(backend_opener *open) {
         qfile_close(file);
         flip_bit(path, last_byte, 3);
         float logits[2 * TINY_VOCABULARY];
-        assert_fails(run_prompt(path, &(forward_options){open, 0, CACHE_F16}, 2, 2, logits, &err), names[i]);
+        assert_fails(run_prompt(path, &(forward_options){open, 0, .cache = CACHE_F16}, 2, 2, logits, &err), names[i]);
     }
 }

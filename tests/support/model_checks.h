@@ -7,12 +7,18 @@
 /* The logits of the first `count` tokens of tiny_prompt(): `prefill` of them at once, then one at a time. Free them. */
 float *tiny_logits(backend_opener *open, const char *path, cache_kind cache, uint32_t prefill, uint32_t count);
 
+/* Of `other` from `truth`, over rows of TINY_VOCABULARY logits. */
+double mean_kl(const float *truth, const float *other, size_t rows);
+
 /* Packs with `rules_json`; the mean KL divergence from the scalar reference must stay under `max_kl`. */
 void check_tiny_model(backend_opener *open, tiny_kind kind, const char *rules_json, uint32_t prefill, uint32_t count,
                       double max_kl);
 
 /* Each tiny model under a spread of schemes, at the bounds that the product promises. */
 void check_every_tiny_model(backend_opener *open, uint32_t prefill, uint32_t count);
+
+/* Sequences that run side by side get the logits that each gets alone. */
+void check_sequences_in_step(backend_opener *open);
 
 /* A flipped bit in a layer, in the head or in a used row of the embedding is an error that names the tensor. */
 void check_damage_is_an_error(backend_opener *open);

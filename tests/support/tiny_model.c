@@ -1,7 +1,6 @@
 #include "tests/support/tiny_model.h"
 
 #include "common/half.h"
-#include "quantize/pack.h"
 #include "tests/support/check.h"
 #include "tests/support/scratch.h"
 
@@ -218,21 +217,54 @@ const char *tiny_model_save(tiny_model *tiny, const char *folder, size_t shards)
     return folder;
 }
 
+static void write_byte_tokenizer(const char *path) {
+    buffer text = {0};
+    buffer_append_text(&text, "{\"pre_tokenizer\": {\"type\": \"ByteLevel\", \"add_prefix_space\": false},"
+                              "\"decoder\": {\"type\": \"ByteLevel\"}, \"truncation\": {\"max_length\": 2},"
+                              "\"added_tokens\": [{\"id\": 256, \"content\": \"<b>\", \"special\": true},"
+                              "{\"id\": 257, \"content\": \"<e>\", \"special\": true}],"
+                              "\"model\": {\"type\": \"BPE\", \"merges\": [], \"vocab\": {");
+    for (unsigned byte = 0, moved = 256; byte < 256; byte++) {
+        bool is_printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+        buffer_printf(&text, "%s\"\\u%04x\": %u", byte ? "," : "", is_printable ? byte : moved++, byte);
+    }
+    buffer_append_text(&text, "}}}");
+    write_text(path, text.data);
+    buffer_free(&text);
+}
+
+const char *add_byte_tokenizer(const char *folder) {
+    arena memory = {0};
+    write_byte_tokenizer(arena_format(&memory, "%s/tokenizer.json", folder));
+    write_text(arena_format(&memory, "%s/tokenizer_config.json", folder),
+               "{\"bos_token\": {\"content\": \"<b>\"}, \"eos_token\": \"<e>\", \"chat_template\": \"{{ bos_token }}"
+               "{% for m in messages %}{{ m.role[0] + m.content + eos_token }}{% endfor %}"
+               "{% if add_generation_prompt %}a{% endif %}\"}");
+    arena_free(&memory);
+    return folder;
+}
+
 void tiny_prompt(int32_t tokens[TINY_PROMPT_TOKENS]) {
     for (int32_t i = 0; i < TINY_PROMPT_TOKENS; i++)
         tokens[i] = (i * i + 7 * i + 300) % TINY_VOCABULARY;
 }
 
-bool pack_with_rules(const char *folder, const char *rules_json, const char *path, qerror *err) {
+bool pack_with_options(const char *folder, const char *rules_json, const char *path, const pack_options *options,
+                       qerror *err) {
     cJSON *map = parse(rules_json);
     rule_set rules;
     packer job = {0};
     bool ok = rules_from_json(&rules, map, err) && pack_plan(&job, folder, &rules, NULL, err) &&
-              pack_write(&job, path, &(pack_options){.calibration_tokens = 2 * TINY_CONTEXT}, err);
+              pack_write(&job, path, options, err);
     pack_free(&job);
     rules_free(&rules);
     cJSON_Delete(map);
     return ok;
+}
+
+bool pack_with_rules(const char *folder, const char *rules_json, const char *path, qerror *err) {
+    return pack_with_options(folder, rules_json, path, &(pack_options){.calibration_tokens = 2 * TINY_CONTEXT + 7},
+                             err);
 }
 
 const char *pack_tiny(tiny_kind kind, const char *rules_json) {

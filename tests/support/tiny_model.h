@@ -5,7 +5,7 @@
 #include "common/json.h"
 #include "common/memory.h"
 #include "common/random.h"
-#include "format/tensor.h"
+#include "quantize/pack.h"
 
 typedef enum {
     TINY_LLAMA,      /* GQA, llama3 RoPE scaling in the old spelling, biases, its own head; bf16 */
@@ -51,10 +51,16 @@ void tiny_model_set(tiny_model *tiny, const char *key, const char *json);
 /* Writes config.json and the weights, with an index if there are several shards. Frees the model; returns `folder`. */
 const char *tiny_model_save(tiny_model *tiny, const char *folder, size_t shards);
 
+/* Gives a saved model a tokenizer in which each byte is its own id, and a chat template. Returns `folder`. */
+enum { BEGIN = 256, END = 257 }; /* its special tokens, <b> and <e> */
+const char *add_byte_tokenizer(const char *folder);
+
 tensor_shape shape_of(uint64_t first, uint64_t second, uint64_t third); /* a 0 ends it */
 void tiny_prompt(int32_t tokens[TINY_PROMPT_TOKENS]);
 
-/* Packs a folder, as qpack would with these rules. */
+/* Packs a folder, as qpack would with these rules. Without options, AWQ samples a few hundred tokens. */
+bool pack_with_options(const char *folder, const char *rules_json, const char *path, const pack_options *options,
+                       qerror *err);
 bool pack_with_rules(const char *folder, const char *rules_json, const char *path, qerror *err);
 
 /* Saves a tiny model in the scratch folder under its tiny_names entry, packs it, and returns the file's path. */

@@ -5,6 +5,7 @@
 #include "tests/support/model_checks.h"
 #include "tests/support/scratch.h"
 
+#include <math.h>
 #include <omp.h>
 
 extern const cpu_kernels emulated_avx512_kernels;
@@ -40,6 +41,30 @@ TEST(whole_models) {
     check_every_tiny_model(open_cpu, 70, 90);
 }
 
+TEST(sequences_in_step) {
+    check_sequences_in_step(open_cpu);
+}
+
+TEST(softmax_sums_match_double_precision) {
+    static const size_t counts[] = {1, 7, 256, 301, 50257};
+    random_state random = {3};
+    for (const size_t *count = counts; count < counts + COUNT_OF(counts); count++) {
+        float *own = must_alloc(2 * *count, sizeof *own), *other = own + *count;
+        for (size_t i = 0; i < *count; i++) {
+            own[i] = i ? -115 + 3 * random_normal(&random) : -100;
+            other[i] = own[i] + 50 + (i ? 0.1F * random_normal(&random) : 0);
+        }
+        double weight = 0, gap = 0;
+        for (size_t i = 0; i < *count; i++) {
+            weight += exp(own[i] + 100.0);
+            gap += exp(own[i] + 100.0) * ((own[i] + 100.0) - (other[i] + 50.0));
+        }
+        softmax_sums got = kernels->math.sum_softmax((peaked_logits){own, -100}, (peaked_logits){other, -50}, *count);
+        assert_true(fabs(got.weight / weight - 1) < 1e-6 && fabs(got.gap - gap) < 1e-6);
+        free(own);
+    }
+}
+
 TEST(damaged_weights_are_an_error) {
     check_damage_is_an_error(open_cpu);
 }
@@ -68,6 +93,8 @@ int main(void) {
         cmocka_unit_test(attention),
         cmocka_unit_test(embedding),
         cmocka_unit_test(whole_models),
+        cmocka_unit_test(sequences_in_step),
+        cmocka_unit_test(softmax_sums_match_double_precision),
         cmocka_unit_test(damaged_weights_are_an_error),
         cmocka_unit_test(quantized_logits_depend_on_neither_batch_nor_threads),
     };

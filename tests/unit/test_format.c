@@ -147,6 +147,16 @@ TEST(a_decoder_that_contradicts_its_tensors_is_refused) {
     }
 }
 
+TEST(column_scales_are_refused_where_kernels_cannot_apply_them) {
+    qerror err;
+    model packed;
+    const char *path = pack_tiny(TINY_GPT2, "{\"h.0.attn.c_proj\": \"awq-uint4\"}");
+    path = with_decoder_edit(path, "\"attention_out\":{\"norm\":null",
+                             "\"attention_out\":{\"norm\":{\"weight\":\"ln_f.weight\"}");
+    assert_fails(model_open(&packed, path, &err), "has column scales");
+    model_close(&packed);
+}
+
 static void expect_same_values(const source_tensor *original, const source_tensor *exported) {
     qerror err;
     assert_that(exported && shape_equals(&original->shape, &exported->shape), "%s", original->name);
@@ -200,6 +210,7 @@ int main(void) {
         cmocka_unit_test(every_flipped_bit_and_every_cut_is_noticed),
         cmocka_unit_test(a_newer_version_and_other_files_are_named),
         cmocka_unit_test(a_decoder_that_contradicts_its_tensors_is_refused),
+        cmocka_unit_test(column_scales_are_refused_where_kernels_cannot_apply_them),
         cmocka_unit_test(an_unquantized_export_is_the_source_in_float32),
         cmocka_unit_test(a_failed_export_leaves_nothing),
     };

@@ -79,7 +79,7 @@ TEST(scoring_only_the_last_tokens_gives_their_logits) {
     tiny_prompt(tokens);
     model packed;
     assert_ok(model_open(&packed, path, &err));
-    session *run = session_open(&packed, &(forward_options){cpu_backend_open, 0, CACHE_F32}, &err);
+    session *run = session_open(&packed, &(forward_options){cpu_backend_open, 0, .cache = CACHE_F32}, &err);
     assert_ok(run && session_feed(run, tokens + 50, 30, 0, NULL, &err));
     session_rewind(run, 0);
     assert_ok(session_feed(run, tokens, 9, 0, NULL, &err) && session_feed(run, tokens + 9, 81, 70, last, &err));
@@ -96,11 +96,11 @@ TEST(a_session_refuses_what_it_cannot_compute) {
     tiny_model_find(tiny, "model.layers.1.self_attn.v_proj.bias")->values[3] = 1e6F;
     model packed;
     assert_ok(model_open(&packed, pack_exactly(tiny, 1), &err));
-    assert_fails(session_open(&packed, &(forward_options){cpu_backend_open, 161, CACHE_F16}, &err),
+    assert_fails(session_open(&packed, &(forward_options){cpu_backend_open, 161, .cache = CACHE_F16}, &err),
                  "more than the 160");
     float logits[TINY_VOCABULARY];
     for (cache_kind cache = 0; cache < CACHE_KINDS; cache++) {
-        session *run = session_open(&packed, &(forward_options){cpu_backend_open, 3, cache}, &err);
+        session *run = session_open(&packed, &(forward_options){cpu_backend_open, 3, .cache = cache}, &err);
         assert_ok(run);
         assert_fails(session_feed(run, (int32_t[]){1, 301}, 2, 1, logits, &err), "301 is outside");
         assert_fails(session_feed(run, (int32_t[]){-1}, 1, 1, logits, &err), "-1 is outside");

@@ -3,49 +3,9 @@
 #include "tests/support/check.h"
 #include "tests/support/model_checks.h"
 #include "tests/support/scratch.h"
+#include "tests/support/shell.h"
 
 #include <math.h>
-#include <sys/wait.h>
-
-enum { BEGIN = 256, END = 257 }; /* the special tokens; each byte is its own id */
-
-static buffer out, errors;
-static cJSON *result; /* `out`, if it is JSON */
-
-/* Runs a shell command in the scratch folder, with the programs on its path. */
-PRINTF_LIKE(2, 3) static void run(int expected_status, const char *format, ...) {
-    va_list args;
-    va_start(args, format);
-    char *command = must_format_list(format, args);
-    va_end(args);
-    char *script =
-        must_format("PATH=$(realpath \"${QPACK_BUILD:-build}\")/bin:$PATH; cd '%s'; export CUDA_VISIBLE_DEVICES=;"
-                    "{ %s; } </dev/null >stdout 2>stderr",
-                    scratch_path("."), command);
-    int status = system(script); // NOLINT(cert-env33-c)
-    buffer_free(&out);
-    buffer_free(&errors);
-    cJSON_Delete(result);
-    out = read_file(scratch_path("stdout"));
-    errors = read_file(scratch_path("stderr"));
-    qerror not_json;
-    result = json_parse(out.data, out.size, &not_json);
-    assert_that(WEXITSTATUS(status) == expected_status, "%s ended with %d: %s", command, WEXITSTATUS(status),
-                errors.data);
-    free(script);
-    free(command);
-}
-
-static void expect_one_message(int status, const char *command, const char *part) {
-    run(status, "%s", command);
-    assert_contains(errors.data, part);
-    assert_that(!out.size && strchr(errors.data, '\n') == errors.data + errors.size - 1, "%s: %s", command,
-                errors.data);
-}
-
-static double number(const char *key) {
-    return cJSON_GetNumberValue(json_member(result, key));
-}
 
 static int length_of(const char *key) {
     return cJSON_GetArraySize(json_member(result, key));
@@ -55,29 +15,9 @@ static int token_at(int index) {
     return (int)cJSON_GetNumberValue(cJSON_GetArrayItem(json_member(result, "tokens"), index));
 }
 
-static void write_byte_tokenizer(const char *path) {
-    buffer text = {0};
-    buffer_append_text(&text, "{\"pre_tokenizer\": {\"type\": \"ByteLevel\", \"add_prefix_space\": false},"
-                              "\"decoder\": {\"type\": \"ByteLevel\"}, \"truncation\": {\"max_length\": 2},"
-                              "\"added_tokens\": [{\"id\": 256, \"content\": \"<b>\", \"special\": true},"
-                              "{\"id\": 257, \"content\": \"<e>\", \"special\": true}],"
-                              "\"model\": {\"type\": \"BPE\", \"merges\": [], \"vocab\": {");
-    for (unsigned byte = 0, moved = 256; byte < 256; byte++) {
-        bool is_printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
-        buffer_printf(&text, "%s\"\\u%04x\": %u", byte ? "," : "", is_printable ? byte : moved++, byte);
-    }
-    buffer_append_text(&text, "}}}");
-    write_text(path, text.data);
-    buffer_free(&text);
-}
-
 static int make_models(void **state) {
     (void)state;
-    tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("chat"), 1);
-    write_byte_tokenizer(scratch_path("chat/tokenizer.json"));
-    write_text(scratch_path("chat/tokenizer_config.json"),
-               "{\"bos_token\": {\"content\": \"<b>\"}, \"eos_token\": \"<e>\", \"chat_template\": \"{{ bos_token }}"
-               "{% for m in messages %}{{ m.role[0] + m.content + eos_token }}{% endfor %}a\"}");
+    add_byte_tokenizer(tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("chat"), 1));
     tiny_model_save(tiny_model_make(TINY_GPT2), scratch_path("bare"), 1);
     run(0, "qpack chat/ chat.qm && qpack bare bare.qm -q none");
     return 0;
