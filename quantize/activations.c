@@ -109,7 +109,7 @@ static bool check_has_input(const activations_file *self, const inventory *stock
 
 /* Beside a network that qrun runs, other matrices take no part in it, and have no input. */
 static bool check_is_complete(const activations_file *self, const inventory *stock, qerror *err) {
-    for (uint32_t layer = 0; stock->is_runnable && layer <= stock->network.shape.layers; layer++)
+    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
         for (stage_role role = 0; role < awq_stage_count(stock, layer); role++)
             if (!check_has_input(self, stock, awq_stage_input(stock, layer, role), err)) return false;
     for (size_t i = 0; !stock->is_runnable && i < stock->count; i++)
@@ -198,7 +198,7 @@ static uint64_t input_bytes(uint32_t channels) {
 
 static uint64_t total_bytes(const inventory *stock, bool with_copies) {
     uint64_t bytes = 0;
-    for (uint32_t layer = 0; layer <= stock->network.shape.layers; layer++)
+    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
         for (stage_role role = 0; role < awq_stage_count(stock, layer); role++) {
             awq_input input = awq_stage_input(stock, layer, role);
             bytes += input_bytes(input.channels) * (with_copies ? input.reader_count : 1);
@@ -254,7 +254,7 @@ bool activations_write(const output_file *out, const inventory *stock, uint64_t 
     list.tensors = arena_alloc(&list.memory, 1 + 2 * stock->network_count, sizeof *list.tensors);
     list.staged_offsets = arena_alloc(&list.memory, 1 + 2 * stock->network_count, sizeof *list.staged_offsets);
     list.tensors[list.count++] = (qtensor){TOKENS, {.elements = 1}, .type = dtype_named("I64")};
-    for (uint32_t layer = 0; layer <= stock->network.shape.layers; layer++)
+    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
         for (stage_role role = 0; role < awq_stage_count(stock, layer); role++) {
             awq_input input = awq_stage_input(stock, layer, role);
             list_input(&list, stock, input, offset);

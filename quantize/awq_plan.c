@@ -63,7 +63,7 @@ static bool make_room(inventory *stock, awq_input input, qerror *err) {
 }
 
 bool awq_plan_storage(inventory *stock, qerror *err) {
-    for (uint32_t layer = 0; stock->is_runnable && layer <= stock->network.shape.layers; layer++)
+    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
         for (stage_role role = 0; role < awq_stage_count(stock, layer); role++)
             if (!make_room(stock, awq_stage_input(stock, layer, role), err)) return false;
     for (size_t i = stock->network_count; i < stock->count; i++)

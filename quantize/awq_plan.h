@@ -28,6 +28,11 @@ awq_input awq_stage_input(const inventory *stock, uint32_t layer, stage_role rol
 /* The input of a matrix outside the network, where nothing is known of what makes it or shares it. */
 awq_input awq_lone_input(const inventory *stock, size_t index);
 
+/* The network's layers and its head; 0 without a network. */
+static inline uint32_t awq_layer_count(const inventory *stock) {
+    return stock->is_runnable ? stock->network.shape.layers + 1 : 0;
+}
+
 static inline stage_role awq_stage_count(const inventory *stock, uint32_t layer) {
     return layer < stock->network.shape.layers ? LAYER_STAGES : 1;
 }

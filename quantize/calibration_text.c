@@ -10,7 +10,7 @@
 #define BLANKS " \t\n"
 
 /* Of a large file, only every few stretches are tokenized: still many times the tokens that are wanted. */
-enum { STRETCH_BYTES = 16 << 10, AMPLE_BYTES_A_TOKEN = 64, AMPLE_BYTES = 2 << 20 };
+enum { STRETCH_BYTES = 16 << 10, AMPLE_BYTES_A_TOKEN = 64, MIN_AMPLE_BYTES = 2 << 20, MAX_AMPLE_BYTES = 60 << 20 };
 
 typedef struct {
     const text_tools *tools;
@@ -96,6 +96,9 @@ static bool add_lines(corpus *text, const buffer *file, qerror *err) {
 
 /* One record, or a list of them. */
 static bool add_json(corpus *text, const buffer *file, qerror *err) {
+    if (file->size > JSON_MAX_FILE_BYTES)
+        return fail(err, "one JSON value may take %s at most; save it as JSON Lines",
+                    text_of_bytes(JSON_MAX_FILE_BYTES).text);
     cJSON *value = json_parse(file->data, file->size, err);
     if (!value) return false;
     bool ok = true, is_list = cJSON_IsArray(value);
@@ -138,7 +141,8 @@ bool calibration_text_read(const char *path, const text_tools *tools, size_t wan
                            token_list *tokens, qerror *err) {
     buffer file = {0};
     bool ok = text_file_read(path, MAX_FILE_BYTES, &file, err);
-    corpus text = {tools, .stride = MAX_OF(file.size / MAX_OF(wanted * AMPLE_BYTES_A_TOKEN, AMPLE_BYTES), 1)};
+    size_t ample = MIN_OF(MAX_OF(wanted * AMPLE_BYTES_A_TOKEN, MIN_AMPLE_BYTES), MAX_AMPLE_BYTES);
+    corpus text = {tools, .stride = MAX_OF(file.size / ample, 1)};
     ok = ok && (add_file(&text, path, &file, err) || fail_in(err, "%s", path)) &&
          (text.tokens.count || fail(err, "%s: the text is empty", path));
     if (ok) take_evenly(&text.tokens, wanted, length, tokenizer_bos(tools->tokenizer), tokens);

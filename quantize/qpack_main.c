@@ -43,7 +43,7 @@ static void note_calibration(const packer *job, const pack_options *how, bool to
     bool uses_awq = awq_is_used(&job->stock), has_source = how->calibration_text || how->activations;
     if (!uses_awq && !how->save_activations && (has_source || tokens_were_given))
         print_note("no scheme here is calibrated, so --calib, --calib-tokens and --activations have no effect");
-    if (job->calibration && !has_source)
+    if (json_member(job->calibration, "tokens") && !has_source)
         print_note("AWQ was calibrated on text that the model sampled itself; --calib gives it yours");
 }
 

@@ -8,8 +8,6 @@
 #include "quantize/inventory.h"
 #include "runtime/forward.h"
 
-enum { SAMPLED_SEQUENCE_TOKENS = 256 };
-
 typedef struct {
     int32_t *ids;
     size_t count;

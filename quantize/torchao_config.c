@@ -42,15 +42,26 @@ static bool add_options(cJSON *entry, const cJSON *options, qerror *err) {
     return true;
 }
 
+static bool add_awq_rule(cJSON *rules, const char *key, const cJSON *base, qerror *err) {
+    if (!text_is(json_text(base, "_type"), "Int4WeightOnlyConfig"))
+        return fail(err, "torchao's AWQConfig is implemented only on top of Int4WeightOnlyConfig");
+    cJSON *entry = must(cJSON_AddObjectToObject(rules, key));
+    cJSON_AddStringToObject(entry, "scheme", "awq-uint4");
+    return add_options(entry, json_member(base, "_data"), err);
+}
+
 static bool add_rule(cJSON *rules, const char *key, const char *type, const cJSON *options, qerror *err) {
+    if (text_is(type, "AWQConfig")) return add_awq_rule(rules, key, json_member(options, "base_config"), err);
     for (size_t i = 0; i < COUNT_OF(configs); i++) {
         if (!text_is(type, configs[i].class_name) && !text_is(type, configs[i].older_name)) continue;
         cJSON *entry = must(cJSON_AddObjectToObject(rules, key));
         cJSON_AddStringToObject(entry, "scheme", configs[i].scheme);
         return add_options(entry, options, err);
     }
-    return fail(err, "torchao's %s is not implemented; this release has Int4WeightOnlyConfig and Int8WeightOnlyConfig",
-                type ? type : "config without a \"_type\"");
+    return fail(
+        err,
+        "torchao's %s is not implemented; this release has Int4WeightOnlyConfig, Int8WeightOnlyConfig and AWQConfig",
+        type ? type : "config without a \"_type\"");
 }
 
 static bool add_config(cJSON *rules, const cJSON *config, qerror *err) {

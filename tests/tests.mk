@@ -58,7 +58,7 @@ bench:
 define bench_on_real_text
 	$(if $(QPACK_TEST_DATA),,$(error QPACK_TEST_DATA must name a folder with WikiText-2; see docs/development.md))
 	$(call install_missing,$(BUILD_PACKAGES) $(PYTHON_PACKAGES))
-	$(MAKE) all $(VENV)/$(2).installed
+	+$(MAKE) all $(VENV)/$(2).installed
 	PYTHONPATH=tests/pylib $(VENV)/bin/python $(1) --build $(BUILD) --data $(QPACK_TEST_DATA) $(BENCH_FLAGS)
 endef
 

@@ -85,6 +85,15 @@ TEST(torchao_configs_are_rules) {
            "{'quant_method': 'torchao', 'quant_type': 'int4_weight_only', 'quant_type_kwargs': {'group_size': 32},"
            "'modules_to_not_convert': ['layers.1', 'q_proj']}",
            LAYER_0 "mlp.up_proj", "int4wo-32", LAYER_1 "mlp.up_proj", "none", LAYER_0 "self_attn.q_proj", "none");
+    expect(folder,
+           "{'_type': 'AWQConfig', '_data': {'step': 'convert', 'base_config': {'_type': 'Int4WeightOnlyConfig',"
+           "'_data': {'group_size': 64}}}}",
+           LAYER_0 "mlp.up_proj", "awq-uint4-64", "lm_head", "uintx-8-64");
+}
+
+TEST(an_embedding_gets_a_scheme_without_its_awq) {
+    expect(saved(TINY_LLAMA), "{'*': {'scheme': 'awq-uint4', 'group_size': 32, 'hqq': true}}", "lm_head",
+           "awq-uint4-32-hqq", "model.embed_tokens", "int4wo-32-hqq");
 }
 
 TEST(an_unknown_family_is_packed_by_its_names) {
@@ -153,6 +162,7 @@ int main(void) {
         cmocka_unit_test(a_module_answers_to_the_checkpoints_name_and_to_transformers),
         cmocka_unit_test(rules_for_a_tied_pair_must_agree),
         cmocka_unit_test(torchao_configs_are_rules),
+        cmocka_unit_test(an_embedding_gets_a_scheme_without_its_awq),
         cmocka_unit_test(an_unknown_family_is_packed_by_its_names),
         cmocka_unit_test(mistakes_are_errors_that_suggest_the_nearest_name),
         cmocka_unit_test(each_scheme_has_one_name),

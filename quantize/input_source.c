@@ -1,0 +1,100 @@
+#include "quantize/input_source.h"
+
+#include "common/headroom.h"
+#include "quantize/calibration_text.h"
+
+enum { TEXT_SEQUENCE_TOKENS = 512, SAMPLED_SEQUENCE_TOKENS = 256 };
+
+static bool wants_input(const input_source *self, uint32_t layer, stage_role role) {
+    const inventory *stock = &self->job->stock;
+    return role < awq_stage_count(stock, layer) &&
+           (self->options->save_activations || awq_stage_input(stock, layer, role).uses_awq);
+}
+
+static uint32_t count_measured_layers(const input_source *self) {
+    uint32_t count = 0;
+    for (uint32_t layer = 0; layer < awq_layer_count(&self->job->stock); layer++)
+        for (stage_role role = 0; role < LAYER_STAGES; role++)
+            if (wants_input(self, layer, role)) count = layer + 1;
+    return count;
+}
+
+static bool check_memory(const inventory *stock, size_t tokens, qerror *err) {
+    uint64_t bytes = layered_memory_bytes(stock, tokens);
+    for (stage_role role = 0; role < LAYER_STAGES; role++) /* each has its statistics, and then a metric as large */
+        bytes += 2 * covariance_bytes(decoder_stage_widths(&stock->network.shape, role).in);
+    return headroom_check(bytes, "calibration", "free some, or lower --calib-tokens", err);
+}
+
+static bool read_tokens(input_source *self, uint32_t length, qerror *err) {
+    const char *path = self->options->calibration_text;
+    size_t wanted = self->options->calibration_tokens;
+    if (!path) {
+        if (self->samples) self->tokens = (token_list){must_alloc(wanted, sizeof(int32_t)), wanted, wanted};
+        return true;
+    }
+    return calibration_text_read(path, &self->job->tools, wanted, length, &self->tokens, err) &&
+           (forward_check_tokens(&self->job->stock.network.shape, self->tokens.ids, self->tokens.count, err) ||
+            fail_in(err, "%s", path));
+}
+
+bool input_source_open(input_source *self, const packer *job, const pack_options *options, const host_math *math,
+                       qerror *err) {
+    *self = (input_source){.job = job, .options = options};
+    if (options->activations) return activations_open(&self->given, options->activations, &job->stock, err);
+    if (!job->stock.is_runnable)
+        return fail(err,
+                    "%s: qpack cannot run the architecture \"%s\" to calibrate it; give --activations, as "
+                    "docs/calibration.md shows",
+                    job->source.folder, checkpoint_architecture(&job->source));
+    self->measured_layers = count_measured_layers(self);
+    self->samples = !options->calibration_text && self->measured_layers;
+    uint32_t length =
+        MIN_OF(self->samples ? SAMPLED_SEQUENCE_TOKENS : TEXT_SEQUENCE_TOKENS, job->stock.network.shape.context);
+    return read_tokens(self, length, err) && check_memory(&job->stock, self->tokens.count, err) &&
+           calibrator_open(&self->calibrator, &job->source, math,
+                           (token_runs){self->tokens.ids, self->tokens.count, length}, err);
+}
+
+void input_source_close(input_source *self) {
+    calibrator_close(&self->calibrator);
+    token_list_free(&self->tokens);
+    activations_close(&self->given);
+}
+
+uint64_t input_source_tokens(const input_source *self) {
+    return self->options->activations ? self->given.tokens : self->tokens.count;
+}
+
+void input_source_identify(const input_source *self, buffer *facts) {
+    buffer_printf(facts, "%d %zu", self->samples, self->tokens.count);
+    if (self->options->calibration_text)
+        buffer_append(facts, self->tokens.ids, self->tokens.count * sizeof *self->tokens.ids);
+    if (self->options->activations) input_append_stamp(&self->given.file, facts);
+}
+
+sample_order input_source_sample_order(const input_source *self) {
+    const tokenizer *words = self->job->tools.tokenizer;
+    uint32_t vocabulary = self->job->stock.network.shape.vocabulary;
+    int32_t bos = words && (uint32_t)tokenizer_bos(words) < vocabulary ? tokenizer_bos(words) : -1;
+    return (sample_order){self->tokens.ids, self->tokens.count, self->calibrator.runs.length,
+                          words ? MIN_OF(tokenizer_size(words), vocabulary) : vocabulary, bos};
+}
+
+static bool start_stats(input_source *self, awq_input input, uint32_t slice, input_stats *stats, qerror *err) {
+    *stats = input_stats_make(input.channels);
+    return !self->options->activations || activations_read(&self->given, &self->job->stock, &input, slice, stats, err);
+}
+
+bool input_source_layer(input_source *self, uint32_t layer, input_stats stats[LAYER_STAGES], progress *bar,
+                        qerror *err) {
+    for (stage_role role = 0; role < LAYER_STAGES; role++)
+        if (wants_input(self, layer, role) &&
+            !start_stats(self, awq_stage_input(&self->job->stock, layer, role), 0, &stats[role], err))
+            return false;
+    return layer >= self->measured_layers || calibrator_measure(&self->calibrator, layer, stats, bar, err);
+}
+
+bool input_source_lone(input_source *self, size_t index, uint32_t slice, input_stats *stats, qerror *err) {
+    return start_stats(self, awq_lone_input(&self->job->stock, index), slice, stats, err);
+}
