@@ -216,6 +216,7 @@ void check_every_fusion(backend_opener *open, const uint32_t *token_counts) {
     for (size_t i = 0; i < COUNT_OF(scaled); i++)
         scaled[i].column_scales = true;
     const projection_case cases[] = {
+        {{e[7]}, {256 * PANEL_ROWS}, 33, .has_norm = true}, /* as tall as a small vocabulary */
         {{scaled[0]}, {50}, 300, .output = OUTPUT_ADD, .has_bias = true, .norm = NORM_LAYER, .outlier = 3000},
         {{scaled[1]}, {20}, 129, .output = OUTPUT_ADD},
         {{scaled[2]}, {20}, 57, .output = OUTPUT_STORE},

@@ -102,7 +102,7 @@ bool looks_like_host_pointer(uintptr_t word) {
 void open_arguments(device_access &access, const kernel_call &call) {
     for (size_t at = 0; at + sizeof(void *) <= call.argument_bytes; at += sizeof(void *)) {
         void *word;
-        memcpy(&word, static_cast<const char *>(call.argument) + at, sizeof word);
+        memcpy(&word, static_cast<const char *>(call.without_padding) + at, sizeof word);
         if (!access.open(word, 1) && looks_like_host_pointer((uintptr_t)word))
             fault("a kernel's argument holds a host pointer");
     }

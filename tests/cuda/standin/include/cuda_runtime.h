@@ -82,6 +82,7 @@ struct kernel_call {
     void (*kernel)();
     void (*invoke)(const kernel_call &call); /* runs one thread */
     const void *argument;
+    const void *without_padding; /* a copy to search for pointers: padding may hold half of an old one */
     size_t argument_bytes;
 };
 
@@ -101,7 +102,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
     };
     Job copy = job;
 #if __has_builtin(__builtin_clear_padding)
-    __builtin_clear_padding(&copy); /* the copy is searched for pointers, and padding may hold half of an old one */
+    __builtin_clear_padding(&copy); /* GCC 12 can clear a byte of a member too, so the kernel gets the original */
 #endif
-    return standin::launch(*config, {reinterpret_cast<void (*)()>(kernel), invoke, &copy, sizeof copy});
+    return standin::launch(*config, {reinterpret_cast<void (*)()>(kernel), invoke, &job, &copy, sizeof copy});
 }
