@@ -88,7 +88,7 @@ TEST(torchao_configs_are_rules) {
     expect(folder,
            "{'_type': 'AWQConfig', '_data': {'step': 'convert', 'base_config': {'_type': 'Int4WeightOnlyConfig',"
            "'_data': {'group_size': 64}}}}",
-           LAYER_0 "mlp.up_proj", "awq-uint4-64", "lm_head", "uintx-8-64");
+           "model.layers.0.mlp.up_proj", "awq-uint4-64", "lm_head", "uintx-8-64");
 }
 
 TEST(an_embedding_gets_a_scheme_without_its_awq) {
