@@ -1,4 +1,4 @@
-"""Our AWQ beside published ones: the seconds that each takes on the same tokens, and the KL divergence that it leaves."""
+"""Our AWQ beside published ones: the seconds that each takes on the same tokens, and the KL that it leaves."""
 
 import argparse
 import json
