@@ -2,7 +2,6 @@
 
 #include "format/export.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #define MAGNITUDES ".input_abs_mean"

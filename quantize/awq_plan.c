@@ -39,9 +39,10 @@ awq_input awq_stage_input(const inventory *stock, uint32_t layer, stage_role rol
 }
 
 awq_input awq_lone_input(const inventory *stock, size_t index) {
-    bool uses_awq = stock->items[index].scheme.awq;
-    return (awq_input){stock->tensors[index].layout.columns,          1,        {index},    uses_awq,
-                       uses_awq ? SCALES_AT_RUN_TIME : SCALES_UNUSED, .run = 1, .copies = 1};
+    awq_input input = {stock->tensors[index].layout.columns, 1, .readers = {index}, .run = 1, .copies = 1};
+    input.uses_awq = stock->items[index].scheme.awq;
+    if (input.uses_awq) input.home = SCALES_AT_RUN_TIME;
+    return input;
 }
 
 static bool widen_vector(inventory *stock, const qtensor *folded, qerror *err) {

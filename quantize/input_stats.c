@@ -5,7 +5,6 @@
 enum {
     TOKENS_AT_ONCE = 256,
     TOKEN_STRIDE = TOKENS_AT_ONCE + PANEL_ROWS, /* rows a power of two apart would compete for places in the cache */
-    BLOCK_PANELS = COVARIANCE_SIDE / PANEL_ROWS,
 };
 
 input_stats input_stats_make(uint32_t channels) {

@@ -160,7 +160,6 @@ bool layered_run(layered_model *self, uint32_t layer, token_runs runs, progress 
 }
 
 bool layered_load_head(layered_model *self, qerror *err) {
-    if (!self->memory) return true;
     size_t head = inventory_index(&self->floats, self->floats.network.head.linear.parts[0].weight);
     return load_items(self, head, head + 1, false, err);
 }

@@ -41,6 +41,6 @@ bool layered_embed(layered_model *self, token_runs runs, qerror *err);
 /* `bar`, which may be NULL, advances by the tokens. */
 bool layered_run(layered_model *self, uint32_t layer, token_runs runs, progress *bar, qerror *err);
 
-/* After the last layer, and once the head is loaded: the logits of `count` tokens, at most pass.max_rows. */
+/* After the last layer, and once a source's head is loaded: the logits of `count` tokens, at most pass.max_rows. */
 bool layered_load_head(layered_model *self, qerror *err);
 bool layered_logits(layered_model *self, size_t first_token, uint32_t count, float *logits, qerror *err);
