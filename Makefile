@@ -31,15 +31,16 @@ all: $(PROGRAMS)
 	@echo "Built $(BUILD)/bin/{qpack,qrun,qinfo} $(if $(NVCC),with the CUDA back end,for the CPU only: nvcc was not found)."
 
 # The CPU kernels are one source, compiled once for each instruction set.
-ISAS := portable $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),avx2 avx512)
-ISA_FLAGS_avx2   := -mavx2 -mfma -mf16c
-ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
+ISAS := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),sse2 avx2 avx512,neon neon-dot)
+ISA_FLAGS_avx2     := -mavx2 -mfma -mf16c
+ISA_FLAGS_avx512   := $(ISA_FLAGS_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
+ISA_FLAGS_neon-dot := -march=armv8.2-a+dotprod
 KERNEL_FLAGS := -ffp-contract=fast
 KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/obj/runtime/cpu/kernels_%.o)
 
 $(KERNEL_OBJECTS): $(BUILD)/obj/runtime/cpu/kernels_%.o: runtime/cpu/kernels_tmpl.c
 	$(call announce,CC)
-	$(COMPILE) $(KERNEL_FLAGS) $(ISA_FLAGS_$*) -DSIMD_HEADER='"runtime/cpu/simd_$*.h"' -c $< -o $@
+	$(COMPILE) $(KERNEL_FLAGS) $(ISA_FLAGS_$*) -DSIMD_HEADER='"runtime/cpu/simd_$(*:-dot=).h"' -c $< -o $@
 
 # Below -O3, GCC leaves loops of unknown length scalar.
 $(call objects,common/half.c $(addprefix quantize/,awq_scales.c clip.c input_stats.c method.c stream.c)): EXTRA_FLAGS += -O3

@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { STREAM_STEP_BYTES = 1 << 20 };
+enum { STREAM_STEP_BYTES = 1 << 16 };
 
 bool input_open(input_file *file, const char *path, qerror *err) {
     /* O_NONBLOCK: opening a FIFO would otherwise wait for a writer. */

@@ -145,6 +145,7 @@ static bool map_input(qfile *file, qerror *err) {
     if (!file->input.size) return fail(err, "the file is empty");
     void *mapping = mmap(NULL, file->input.size, PROT_READ, MAP_SHARED, file->input.descriptor, 0);
     if (mapping == MAP_FAILED) return fail(err, "cannot map the file: %s", strerror(errno));
+    madvise(mapping, file->input.size, MADV_HUGEPAGE); /* what is not cached yet is then read into large pages */
     file->mapping = mapping;
     return true;
 }
@@ -222,7 +223,11 @@ static bool chunk_is_whole(const qfile *file, size_t chunk) {
     return whole;
 }
 
-chunk_range qfile_unchecked_chunks(const qfile *file, uint64_t offset, uint64_t bytes) {
+typedef struct {
+    size_t first, end;
+} chunk_range;
+
+static chunk_range unchecked_chunks(const qfile *file, uint64_t offset, uint64_t bytes) {
     if (!bytes || !file->chunk_count) return (chunk_range){0};
     assert(offset >= sizeof(qm_header) && offset + bytes <= data_end(file));
     chunk_range chunks = {chunk_holding(file, offset), chunk_holding(file, offset + bytes - 1) + 1};
@@ -232,11 +237,13 @@ chunk_range qfile_unchecked_chunks(const qfile *file, uint64_t offset, uint64_t 
     return chunks;
 }
 
-bool qfile_check(const qfile *file, uint64_t offset, uint64_t bytes, qerror *err) {
-    return qfile_check_chunks(file, qfile_unchecked_chunks(file, offset, bytes), err);
+bool qfile_is_checked(const qfile *file, uint64_t offset, uint64_t bytes) {
+    chunk_range chunks = unchecked_chunks(file, offset, bytes);
+    return chunks.first == chunks.end;
 }
 
-bool qfile_check_chunks(const qfile *file, chunk_range chunks, qerror *err) {
+bool qfile_check(const qfile *file, uint64_t offset, uint64_t bytes, qerror *err) {
+    chunk_range chunks = unchecked_chunks(file, offset, bytes);
     if (chunks.first == chunks.end) return true;
     size_t damaged = chunks.end;
 #pragma omp parallel for schedule(dynamic) reduction(min : damaged) if (chunks.end - chunks.first > 1)

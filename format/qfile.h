@@ -29,13 +29,8 @@ const uint8_t *qfile_data(const qfile *file, uint64_t offset);
  * names the damaged tensor. A long range is shared among OpenMP's threads when called outside a parallel region. */
 bool qfile_check(const qfile *file, uint64_t offset, uint64_t bytes, qerror *err);
 
-/* The two halves of qfile_check(), for a caller that shares out the chunks itself. */
-typedef struct {
-    size_t first, end;
-} chunk_range;
-
-chunk_range qfile_unchecked_chunks(const qfile *file, uint64_t offset, uint64_t bytes);
-bool qfile_check_chunks(const qfile *file, chunk_range chunks, qerror *err);
+/* Whether all of a range has passed that check. */
+bool qfile_is_checked(const qfile *file, uint64_t offset, uint64_t bytes);
 
 /* Checks a plain tensor of a float type and writes its elements as floats. */
 bool qfile_read_floats(const qfile *file, const qtensor *tensor, float *values, qerror *err);

@@ -106,7 +106,7 @@ static bool load_embeddings(layered_model *self, token_batch batch, qerror *err)
         dtype_to_floats(source->type, raw, width, values);
         ok = ok && check_is_finite(source, largest_magnitude(values, width), err);
         uint8_t *panel = self->memory + table->offset + panel_offset(&table->layout, row / PANEL_ROWS);
-        panel_store_codes(&table->layout, panel, row, raw);
+        panel_store_codes(&table->layout, panel, row, 1, raw);
     }
     free(raw);
     free(values);
@@ -117,7 +117,7 @@ static bool load_embeddings(layered_model *self, token_batch batch, qerror *err)
 static token_batch batch_at(const layered_model *self, token_runs runs, size_t start) {
     uint32_t position = (uint32_t)(start % runs.length);
     size_t count = MIN_OF(MIN_OF(self->pass.max_rows, runs.length - position), runs.count - start);
-    return (token_batch){runs.ids + start, (uint32_t)count, position};
+    return (token_batch){runs.ids + start, (uint32_t)count, position, 1};
 }
 
 static void put_hidden(layered_model *self, size_t start, size_t count) {
@@ -137,7 +137,7 @@ bool layered_embed(layered_model *self, token_runs runs, qerror *err) {
     for (size_t start = 0; start < runs.count; start += self->pass.batch.count) {
         token_batch batch = batch_at(self, runs, start);
         if (self->memory && !load_embeddings(self, batch, err)) return false;
-        forward_begin(&self->pass, batch, 1);
+        forward_begin(&self->pass, batch);
         forward_embed(&self->pass);
         if (!take_hidden(self, start, batch.count, err)) return false;
         if (self->memory) unload_matrices(self);
@@ -150,7 +150,7 @@ bool layered_run(layered_model *self, uint32_t layer, token_runs runs, progress 
     if (self->memory && !load_items(self, starts[layer], starts[layer + 1], false, err)) return false;
     for (size_t start = 0; start < runs.count; start += self->pass.batch.count) {
         token_batch batch = batch_at(self, runs, start);
-        forward_begin(&self->pass, batch, 1);
+        forward_begin(&self->pass, batch);
         put_hidden(self, start, batch.count);
         forward_layer(&self->pass, layer, 0, 0);
         if (!take_hidden(self, start, batch.count, err)) return false;

@@ -13,15 +13,19 @@ ALWAYS_INLINE float choose_uniform(grid fit, float inverse, float value, int32_t
     return level * fit.scale + fit.offset;
 }
 
+/* A binary search by selection, which vectorizes: each step keeps the half of the levels that holds the nearest. */
 ALWAYS_INLINE float choose_nf4(grid fit, float inverse, float value, int32_t *code) {
-    float level = nf4_levels[0];
-    *code = 0;
-    UNROLLED for (int i = 1; i < TABLE_ENTRIES; i++) {
-        bool above = value * inverse > (nf4_levels[i - 1] + nf4_levels[i]) / 2;
-        *code += above;
-        level = above ? nf4_levels[i] : level;
-    }
-    return level * fit.scale;
+    const float *l = nf4_levels, twice = 2 * (value * inverse);
+    bool top = twice > l[7] + l[8];
+    float a0 = top ? l[8] : l[0], a1 = top ? l[9] : l[1], a2 = top ? l[10] : l[2], a3 = top ? l[11] : l[3];
+    float a4 = top ? l[12] : l[4], a5 = top ? l[13] : l[5], a6 = top ? l[14] : l[6], a7 = top ? l[15] : l[7];
+    bool upper = twice > a3 + a4;
+    float b0 = upper ? a4 : a0, b1 = upper ? a5 : a1, b2 = upper ? a6 : a2, b3 = upper ? a7 : a3;
+    bool high = twice > b1 + b2;
+    float c0 = high ? b2 : b0, c1 = high ? b3 : b1;
+    bool odd = twice > c0 + c1;
+    *code = 8 * top + 4 * upper + 2 * high + odd;
+    return (odd ? c1 : c0) * fit.scale;
 }
 
 ALWAYS_INLINE void choose_codes(code_chooser *choose, weight_group group, grid fit, uint8_t *restrict codes,
@@ -39,19 +43,10 @@ ALWAYS_INLINE void choose_codes(code_chooser *choose, weight_group group, grid f
 ALWAYS_INLINE uint32_t encode_group(const row_encoder *encoder, size_t group_index, weight_group group, uint8_t *codes,
                                     float *decoded) {
     encoding stored = encoder->layout->encoding;
-    if (encoder->method == METHOD_NF4) {
-        grid fit = {.scale = MAX_OF(fabsf(group.low), fabsf(group.high))};
-        uint32_t entry = bits_of_float(fit.scale);
-        if (stored.scales == SCALES_NESTED)
-            entry = nested_scale_round(encoder->prefix + encoder->layout->nested_offset, group_index, &fit.scale);
-        choose_codes(choose_nf4, group, fit, codes, decoded);
-        return entry;
-    }
     float middle = (float)(1 << (stored.bits - 1));
     grid fit = encoder->method == METHOD_SYMMETRIC ? grid_around(group, 0, middle) : min_max_grid(group, middle);
     if (encoder->clipping)
-        fit = clip_search(encoder->clipping, group_index % encoder->layout->groups, group, fit,
-                          encoder->method == METHOD_HQQ);
+        fit = clip_search(encoder->clipping, group_index, group, fit, encoder->method == METHOD_HQQ);
     else if (encoder->method == METHOD_HQQ)
         fit = hqq_grid(group, fit);
     choose_codes(choose_uniform, group, fit, codes, decoded);
@@ -65,9 +60,32 @@ VECTORIZED static void encode_groups(const row_encoder *encoder, uint32_t row, c
     for (uint32_t group = 0; group < layout->groups; group++) {
         size_t first = group * width;
         weight_group members = measure_group(data->values + first, MIN_OF(width, layout->columns - first));
-        uint32_t entry = encode_group(encoder, (size_t)row * layout->groups + group, members,
-                                      (uint8_t *)data->codes + first, data->decoded + first);
+        uint32_t entry = encode_group(encoder, group, members, (uint8_t *)data->codes + first, data->decoded + first);
         panel_store_scale(layout, panel, row, group, entry);
+    }
+}
+
+VECTORIZED static void encode_nf4(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel) {
+    enum { AT_ONCE = 64 };
+    const matrix_layout *layout = encoder->layout;
+    size_t width = (size_t)layout->group_blocks * BLOCK_COLUMNS;
+    bool is_nested = layout->encoding.scales == SCALES_NESTED;
+    for (uint32_t start = 0; start < layout->groups; start += AT_ONCE) {
+        uint32_t count = MIN_OF(AT_ONCE, layout->groups - start);
+        size_t first_group = (size_t)row * layout->groups + start;
+        float scales[AT_ONCE];
+        uint8_t entries[AT_ONCE];
+        if (is_nested) {
+            memcpy(scales, encoder->group_peaks + first_group, count * sizeof *scales);
+            nested_scales_round(encoder->prefix + layout->nested_offset, first_group, count, scales, entries);
+        }
+        for (uint32_t i = 0; i < count; i++) {
+            size_t first = (start + i) * width;
+            weight_group members = {data->values + first, .count = MIN_OF(width, layout->columns - first)};
+            grid fit = {.scale = is_nested ? scales[i] : largest_magnitude(members.values, members.count)};
+            choose_codes(choose_nf4, members, fit, (uint8_t *)data->codes + first, data->decoded + first);
+            panel_store_scale(layout, panel, row, start + i, is_nested ? entries[i] : bits_of_float(fit.scale));
+        }
     }
 }
 
@@ -79,18 +97,32 @@ VECTORIZED static void encode_halves(code_kind kind, const float *restrict value
     }
 }
 
+ALWAYS_INLINE void add_squares(const float *values, const float *decoded, size_t count, float per_unit,
+                               float *restrict signal, float *restrict noise) {
+    for (size_t i = 0; i < count; i++) {
+        float value = values[i] * per_unit, error = (decoded[i] - values[i]) * per_unit;
+        signal[i] += value * value;
+        noise[i] += error * error;
+    }
+}
+
 /* Squares are summed in units of the largest weight, where they neither overflow nor vanish. */
 VECTORIZED static void sum_errors(const row_buffers *data, size_t count, error_sums *sums) {
     const float *values = data->values, *decoded = data->decoded;
-    float unit = MAX_OF(data->largest, FLT_MIN), per_unit = 1 / unit, signal = 0, noise = 0;
-#pragma omp simd reduction(+ : signal, noise)
-    for (size_t i = 0; i < count; i++) {
-        float value = values[i] * per_unit, error = (decoded[i] - values[i]) * per_unit;
-        signal += value * value;
-        noise += error * error;
+    enum { PARTS = 32 }; /* sums side by side, so that none waits for its last addition */
+    float unit = MAX_OF(data->largest, FLT_MIN), per_unit = 1 / unit, signal[PARTS] = {0}, noise[PARTS] = {0};
+    size_t first = 0;
+    for (; first + PARTS <= count; first += PARTS)
+        add_squares(values + first, decoded + first, PARTS, per_unit, signal, noise);
+    add_squares(values + first, decoded + first, count - first, per_unit, signal, noise);
+    float signal_sum = 0, noise_sum = 0;
+#pragma omp simd reduction(+ : signal_sum, noise_sum)
+    for (size_t i = 0; i < PARTS; i++) {
+        signal_sum += signal[i];
+        noise_sum += noise[i];
     }
-    sums->signal += (double)signal * unit * unit;
-    sums->noise += (double)noise * unit * unit;
+    sums->signal += (double)signal_sum * unit * unit;
+    sums->noise += (double)noise_sum * unit * unit;
 }
 
 void add_row_errors(const row_buffers *data, size_t count, error_sums *sums) {
@@ -105,8 +137,7 @@ void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *dat
     else if (encoding_is_float(layout->encoding))
         encode_halves(codes, data->values, layout->columns, data->codes, data->decoded);
     else
-        encode_groups(encoder, row, data, panel);
-    panel_store_codes(layout, panel, row, data->codes);
+        (encoder->method == METHOD_NF4 ? encode_nf4 : encode_groups)(encoder, row, data, panel);
 }
 
 float method_limit(const row_encoder *encoder) {

@@ -14,6 +14,7 @@ typedef struct {
     const matrix_layout *layout;
     const uint8_t *prefix;       /* from matrix_write_prefix() */
     const clip_metric *clipping; /* or NULL */
+    const float *group_peaks;    /* as that function got them */
 } row_encoder;
 
 /* The largest magnitude that a method takes: beyond it, a decoded weight could be infinite. */
@@ -24,13 +25,13 @@ float method_limit(const row_encoder *encoder);
 void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, const float *column_scales,
                          uint8_t *prefix);
 
-/* Each array has room for a float in each column, padding included. */
+/* Each array has an element for each column, padding included. */
 typedef struct {
     float *values, largest; /* the row's weights, which are finite, and their largest_magnitude() */
-    void *codes;            /* scratch, zeroed before the first row */
+    void *codes;            /* gets them, for panel_store_codes(); its padding is left alone */
     float *decoded;         /* gets what the codes stand for, unless they are f32 */
 } row_buffers;
 
-/* Encodes a row into the zeroed `panel` that holds it. */
+/* Chooses a row's codes, and stores its scales in the `panel` that holds it. */
 void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel);
 void add_row_errors(const row_buffers *data, size_t count, error_sums *sums);

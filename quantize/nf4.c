@@ -1,6 +1,8 @@
 #include "quantize/nf4.h"
 
+#include "common/half.h"
 #include "common/memory.h"
+#include "common/vectorize.h"
 
 #include <float.h>
 #include <math.h>
@@ -26,17 +28,36 @@ void nested_scales_fit(const float *scales, size_t count, void *nested) {
         total += scales[i];
     head->mean = (float)(total / (double)count);
     fill_dynamic_map(head->map);
-    for (size_t i = 0; i < count; i++)
-        second_level[i / NESTED_RUN] = MAX_OF(second_level[i / NESTED_RUN], fabsf(scales[i] - head->mean));
+    for (size_t first = 0; first < count; first += NESTED_RUN) {
+        float distances[NESTED_RUN];
+        size_t length = MIN_OF(NESTED_RUN, count - first);
+#pragma omp simd
+        for (size_t i = 0; i < length; i++)
+            distances[i] = scales[first + i] - head->mean;
+        second_level[first / NESTED_RUN] = largest_magnitude(distances, length);
+    }
 }
 
-uint8_t nested_scale_round(const void *nested, size_t group_index, float *scale) {
+/* Each step of the binary search waits for the one before, so several searches take their steps in turn. */
+void nested_scales_round(const void *nested, size_t first_group, size_t count, float *scales, uint8_t *codes) {
+    enum { TOGETHER = 8 };
     const nested_scales *head = nested;
-    float second_level = ((const float *)(head + 1))[group_index / NESTED_RUN];
-    float wanted = second_level < FLT_MIN ? 0 : (*scale - head->mean) / second_level;
-    uint32_t code = 0;
-    for (uint32_t step = NESTED_MAP_ENTRIES / 2; step; step /= 2)
-        code += step * (2 * wanted > head->map[code + step - 1] + head->map[code + step]);
-    *scale = head->map[code] * second_level + head->mean;
-    return (uint8_t)code;
+    for (size_t first = 0; first < count; first += TOGETHER) {
+        float second_level[TOGETHER], wanted[TOGETHER];
+        size_t found[TOGETHER] = {0};
+        for (size_t i = 0; i < TOGETHER; i++) {
+            size_t group = MIN_OF(first + i, count - 1);
+            second_level[i] = ((const float *)(head + 1))[(first_group + group) / NESTED_RUN];
+            wanted[i] = second_level[i] < FLT_MIN ? 0 : 2 * ((scales[group] - head->mean) / second_level[i]);
+        }
+        for (size_t step = NESTED_MAP_ENTRIES / 2; step; step /= 2) {
+            UNROLLED for (size_t i = 0; i < TOGETHER; i++) {
+                found[i] += step * (wanted[i] > head->map[found[i] + step - 1] + head->map[found[i] + step]);
+            }
+        }
+        for (size_t i = 0; i < MIN_OF(TOGETHER, count - first); i++) {
+            codes[first + i] = (uint8_t)found[i];
+            scales[first + i] = head->map[found[i]] * second_level[i] + head->mean;
+        }
+    }
 }

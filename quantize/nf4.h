@@ -25,5 +25,6 @@ static const float nf4_levels[TABLE_ENTRIES] = {
 /* Writes a nested_scales and the second-level scales that follow it, for the exact scales of all groups. */
 void nested_scales_fit(const float *scales, size_t count, void *nested);
 
-/* Returns the byte that comes nearest to *scale in that group, and replaces *scale by what the byte decodes to. */
-uint8_t nested_scale_round(const void *nested, size_t group_index, float *scale);
+/* Writes the bytes that come nearest to the scales of consecutive groups, and replaces each scale by what its byte
+ * decodes to. */
+void nested_scales_round(const void *nested, size_t first_group, size_t count, float *scales, uint8_t *codes);

@@ -1,12 +1,12 @@
 /* qpack: quantizes a Hugging Face checkpoint into one .qm file. */
 #include "common/clock.h"
+#include "common/cores.h"
 #include "common/options.h"
 #include "format/report.h"
 #include "quantize/awq_plan.h"
 #include "quantize/pack.h"
 #include "quantize/plan.h"
 
-#include <omp.h>
 #include <string.h>
 
 static void print_result(const packer *job, bool dry_run, bool as_json, double seconds) {
@@ -75,7 +75,8 @@ int main(int argc, char **argv) {
         {"chunks", 0, "N", "with --eval: only the first N chunks of 512 tokens", .count = &chunks, .min = 1,
          .max = INT32_MAX},
         {"dry-run", 0, NULL, "print the plan and the file's size from headers alone", .flag = &dry_run},
-        {"threads", 't', "N", "default: every core", .count = &threads, .min = 1, .max = MAX_THREADS},
+        {"threads", 't', "N", "default: every core that the process may use", .count = &threads, .min = 1,
+         .max = MAX_THREADS},
         {"json", 0, NULL, "print the result as one JSON value", .flag = &json},
         {0},
     };
@@ -102,7 +103,7 @@ int main(int argc, char **argv) {
     check_arguments(&line, &how, tokens, chunks);
     how.calibration_tokens = tokens == UNSET ? DEFAULT_CALIBRATION_TOKENS : (size_t)tokens;
     how.evaluation_chunks = chunks == UNSET ? SIZE_MAX : (size_t)chunks;
-    if (threads != UNSET) omp_set_num_threads((int)threads);
+    set_thread_count(threads);
     qerror err;
     scheme fallback;
     if (!scheme_parse(scheme_text ? scheme_text : DEFAULT_SCHEME, &fallback, &err))

@@ -9,10 +9,10 @@
 
 #define DRAFT_SCHEME "int8wo"
 
-enum { MAX_SEQUENCES = 16 }; /* enough to be bound by arithmetic, and not by reading the draft */
+enum { MAX_AT_ONCE = 16 }; /* enough to be bound by arithmetic, and not by reading the draft */
 
 static uint32_t sequences_at_once(sample_order order) {
-    return (uint32_t)MIN_OF(MIN_OF(MAX_SEQUENCES, order.length), DIV_UP(order.count, order.length));
+    return (uint32_t)MIN_OF(MIN_OF(MAX_AT_ONCE, order.length), DIV_UP(order.count, order.length));
 }
 
 static uint32_t cache_count(const decoder_shape *shape, sample_order order) {
@@ -47,7 +47,7 @@ bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_orde
     for (size_t i = 0; i < draft->network_count; i++)
         if (!stream_item(&(destination){.memory = self->mapping}, draft, i, NULL, err)) return false;
     self->model = (model){qfile_over_memory(source->folder, self->mapping), draft->network};
-    const forward_options options = {cpu_backend_open, order.length, CACHE_F16, self->mapping + offset};
+    const forward_options options = {cpu_backend_open, order.length, CACHE_F16, .cache_memory = self->mapping + offset};
     return forward_open(&self->pass, &self->model, &options, cache_count(shape, order), err);
 }
 
@@ -60,8 +60,8 @@ void self_sampler_close(self_sampler *self) {
 
 typedef struct {
     uint32_t count;
-    sampler samplers[MAX_SEQUENCES];
-    int32_t latest[MAX_SEQUENCES];
+    sampler samplers[MAX_AT_ONCE];
+    int32_t latest[MAX_AT_ONCE];
     float *logits;
 } sequence_round;
 
@@ -85,8 +85,8 @@ static bool write_round(self_sampler *self, sequence_round *round, size_t first,
     uint32_t length = (uint32_t)MIN_OF(order->length, end - first);
     for (uint32_t position = 0; position < length; position++) {
         if (position) {
-            forward_begin(&self->pass, (token_batch){round->latest, 1, position - 1}, round->count);
-            forward_model(&self->pass, round->count, round->logits);
+            forward_begin(&self->pass, (token_batch){round->latest, 1, position - 1, round->count});
+            forward_model(&self->pass, 0, round->count, round->logits);
             if (!forward_finish(&self->pass, round->logits, round->count, err)) return false;
         }
         choose_tokens(self, round, position);

@@ -1,5 +1,6 @@
 #include "quantize/stream.h"
 
+#include "format/encode.h"
 #include "quantize/source_matrix.h"
 
 #include <stdlib.h>
@@ -74,9 +75,10 @@ static void add_errors(const matrix_job *job, uint32_t row, const row_buffers *d
     add_row_errors(data, columns, sums);
 }
 
-/* The scratch holds a row of decoded values, a row of codes, and then the band. */
+/* The scratch holds a row of decoded values, a panel's rows of codes, and then the band. */
 static size_t encoding_scratch_bytes(const matrix_layout *layout) {
-    return 2 * sizeof(float[BLOCK_COLUMNS]) * layout->blocks + band_panels(layout) * layout->panel_bytes;
+    return sizeof(float[BLOCK_COLUMNS]) * layout->blocks + PANEL_ROWS * row_code_bytes(layout) +
+           band_panels(layout) * layout->panel_bytes;
 }
 
 static bool encode_band(const void *context, band_reader *reader, qerror *err) {
@@ -85,13 +87,18 @@ static bool encode_band(const void *context, band_reader *reader, qerror *err) {
     size_t columns = (size_t)layout->blocks * BLOCK_COLUMNS, rows = reader->end_row - reader->first_row;
     size_t bytes = DIV_UP(rows, PANEL_ROWS) * layout->panel_bytes;
     float *scratch = reader->scratch;
-    uint8_t *band = memset(scratch + 2 * columns, 0, bytes);
+    uint8_t *codes = (uint8_t *)(scratch + columns),
+            *band = memset(codes + PANEL_ROWS * row_code_bytes(layout), 0, bytes);
     error_sums sums = {0};
     for (uint32_t row = reader->first_row; row < reader->end_row; row++) {
         if (!read_row(job, reader, row, err)) return false;
-        row_buffers data = {reader->values, reader->largest, .codes = scratch + columns, .decoded = scratch};
-        encode_row(&job->encoder, row, &data, band + (row - reader->first_row) / PANEL_ROWS * layout->panel_bytes);
+        uint32_t place = row % PANEL_ROWS;
+        uint8_t *panel = band + (row - reader->first_row) / PANEL_ROWS * layout->panel_bytes;
+        row_buffers data = {reader->values, reader->largest, codes + place * row_code_bytes(layout), scratch};
+        encode_row(&job->encoder, row, &data, panel);
         if (job->encoder.method != METHOD_KEEP) add_errors(job, row, &data, &sums);
+        if (place == PANEL_ROWS - 1 || row + 1 == reader->end_row)
+            panel_store_codes(layout, panel, 0, place + 1, codes);
     }
     job->band_sums[reader->band] = sums;
     progress_advance(job->to->bar, rows * layout->columns * reader->matrix->source->type->bytes);
@@ -113,10 +120,11 @@ bool stream_slice(const destination *to, const inventory *stock, size_t index, u
     arena memory = {0};
     uint8_t *prefix = arena_alloc(&memory, layout->prefix_bytes, 1);
     matrix_job job = {to, tensor, change ? *change : (adjustment){0}, .offset = tensor->offset + slice * layout->bytes};
-    job.encoder = (row_encoder){stock->items[index].scheme.method, layout, prefix, job.change.clipping};
     job.band_sums = arena_alloc(&memory, band_count(layout), sizeof *job.band_sums);
     if (layout->encoding.scales == SCALES_NESTED)
         job.group_peaks = arena_alloc(&memory, (size_t)layout->rows * layout->groups, sizeof(float));
+    job.encoder =
+        (row_encoder){stock->items[index].scheme.method, layout, prefix, job.change.clipping, job.group_peaks};
     if (job.change.column_factors) {
         float *inverses = arena_alloc(&memory, layout->columns, sizeof *inverses);
         for (size_t i = 0; i < layout->columns; i++)

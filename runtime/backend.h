@@ -8,7 +8,12 @@
 #include "format/decoder.h"
 #include "format/qfile.h"
 
-typedef enum { CACHE_F16, CACHE_F32, CACHE_KINDS } cache_kind;
+/* Under CACHE_INT8, each head of a key or a value is rounded to 127 steps of its largest magnitude. */
+typedef enum { CACHE_F16, CACHE_F32, CACHE_INT8, CACHE_KINDS } cache_kind;
+
+static inline size_t cache_element_bytes(cache_kind kind) {
+    return kind == CACHE_F32 ? sizeof(float) : kind == CACHE_F16 ? sizeof(uint16_t) : sizeof(int8_t);
+}
 
 typedef struct {
     const qfile *file;
@@ -25,6 +30,10 @@ typedef enum {
     OUTPUT_GATE,     /* out = activation(y of part 0) * (y of part 1) */
 } output_mode;
 
+typedef struct {
+    uint32_t first, end;
+} row_range;
+
 /* y = the outputs of 1 to 3 matrices for one input, end to end. The parts may differ in encoding and, unless they are
  * a gate and its partner, in rows. The kind of norm, its epsilon and the activation are the decoder_shape's. A matrix
  * with column scales comes alone, and without a norm. */
@@ -36,13 +45,22 @@ typedef struct {
         const float *bias; /* or NULL */
     } parts[MAX_LINEAR_PARTS];
     output_mode output;
+
+    /* Where a back end may round to 8 bits, if that makes it faster. Elsewhere it keeps at least 11. */
+    row_range coarse_rows; /* of the input */
+    bool coarse_tables;    /* the entries of the matrices' tables */
 } projection;
 
-/* Consecutive tokens of the sequence. Whatever the cache holds from `position` on is overwritten. */
+/* Consecutive tokens of some sequences, all from one position. Whatever their caches hold from there on is overwritten.
+ */
 typedef struct {
-    const int32_t *tokens; /* in host memory until finish(); each is below the vocabulary's size */
-    uint32_t count, position;
+    const int32_t *tokens; /* [sequences, count], in host memory until finish(); each is below the vocabulary's size */
+    uint32_t count, position, sequences;
 } token_batch;
+
+static inline uint32_t batch_rows(const token_batch *batch) {
+    return batch->count * batch->sequences;
+}
 
 typedef struct backend backend;
 
@@ -61,8 +79,11 @@ typedef struct {
     /* `in` has `count` rows, at most max_batch, as wide as the matrices; it does not overlap `out`. */
     void (*project)(backend *self, const projection *what, const float *in, float *out, uint32_t count);
     /* Takes rows of queries, keys and values, which it may overwrite: turns the first two by RoPE, adds the last two
-     * to the cache, and writes causal attention over the cache as rows of heads * head_size. */
-    void (*attend)(backend *self, uint32_t cache, float *qkv, float *out);
+     * to the cache, and writes causal attention over the cache as rows of heads * head_size. Sequence s uses the cache
+     * first_cache + s. */
+    void (*attend)(backend *self, uint32_t first_cache, float *qkv, float *out);
+    /* Copies the first positions of one cache to another. */
+    void (*copy_cache)(backend *self, uint32_t to, uint32_t from, uint32_t positions);
 
     /* Waits for everything asked so far. Once it has failed, it keeps failing. */
     bool (*finish)(backend *self, qerror *err);
@@ -74,7 +95,9 @@ struct backend {
     const backend_ops *ops;
     const char *device;    /* "cpu" or "cuda" */
     char description[160]; /* "NVIDIA H100 80GB HBM3", "avx2, 2 threads" */
-    uint32_t max_batch;    /* the most tokens in a batch */
+    uint32_t max_batch;    /* the most rows in a batch */
+    double guess_cost;     /* about what each row of a small batch adds to the time of a single one */
+    bool ignores_batching; /* a row that is not coarse gets the very same result in any batch */
     uint64_t device_bytes; /* the most memory held so far outside the process */
 };
 

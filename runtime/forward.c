@@ -62,7 +62,8 @@ static bool alloc_rows(forward *self, float **rows, size_t count, size_t width, 
 
 static bool alloc_activations(forward *self, qerror *err) {
     const decoder_shape *shape = &self->model->network.shape;
-    self->max_rows = MIN_OF(self->device->max_batch, self->context);
+    uint64_t sequences = DIV_UP(self->device_shape.layers, shape->layers);
+    self->max_rows = (uint32_t)MIN_OF(self->device->max_batch, sequences * self->context);
     self->logit_rows = MIN_OF(self->max_rows, MAX_LOGIT_ROWS);
     return alloc_rows(self, &self->hidden, self->max_rows, shape->width, err) &&
            alloc_rows(self, &self->qkv, self->max_rows, decoder_qkv_width(shape), err) &&
@@ -78,6 +79,7 @@ bool forward_open(forward *self, const model *source, const forward_options *opt
         return fail(err, "a context of %" PRIu32 " tokens is more than the %" PRIu32 " that the model was made for",
                     self->context, shape->context);
     self->device_shape.layers = caches;
+    self->allows_coarse = options->allows_coarse;
     self->device = options->open_backend(
         &(backend_config){source->file, &self->device_shape, self->context, options->cache, options->cache_memory},
         err);
@@ -113,52 +115,45 @@ static void account(forward *self, int work) {
     self->profile_clock = now;
 }
 
-void forward_begin(forward *self, token_batch batch, uint32_t sequences) {
-    assert(batch.count * sequences <= self->max_rows);
+void forward_begin(forward *self, token_batch batch) {
+    assert(batch_rows(&batch) <= self->max_rows);
     if (self->profile) self->profile_clock = clock_seconds();
     self->batch = batch;
-    self->sequences = sequences;
+    self->coarse = (row_range){0};
     self->device->ops->begin(self->device, &batch);
 }
 
 void forward_embed(forward *self) {
     const decoder *network = &self->model->network;
-    const backend_ops *ops = self->device->ops;
-    token_batch own = self->batch;
-    for (size_t sequence = 0; sequence < self->sequences; sequence++, own.tokens += own.count) {
-        if (sequence) ops->begin(self->device, &own);
-        ops->embed(self->device, network->token_embedding, network->position_embedding,
-                   self->hidden + sequence * own.count * network->shape.width);
-    }
+    self->device->ops->embed(self->device, network->token_embedding, network->position_embedding, self->hidden);
     account(self, WORK_EMBEDDING);
 }
 
-static void run_stage(forward *self, uint32_t layer, stage_role role, const float *in, float *out, uint32_t count) {
-    const projection *what = &self->layers[layer].stages[role];
+/* On the batch's rows from `first` on. */
+static void run_stage(forward *self, uint32_t layer, stage_role role, const float *in, float *out, uint32_t first) {
+    projection what = self->layers[layer].stages[role];
+    uint32_t count = batch_rows(&self->batch) - first;
+    what.coarse_tables = self->allows_coarse;
+    if (!first) what.coarse_rows = self->coarse;
     if (self->observer.see) {
         wait_for_device(self);
-        self->observer.see(self->observer.context, role, what, in, count);
+        self->observer.see(self->observer.context, role, &what, in, count);
     }
-    self->device->ops->project(self->device, what, in, out, count);
+    self->device->ops->project(self->device, &what, in, out, count);
     account(self, (int)role);
 }
 
 void forward_layer(forward *self, uint32_t layer, uint32_t first_cache, uint32_t first_wanted) {
     const decoder_shape *shape = &self->model->network.shape;
     size_t attended_width = (size_t)shape->heads * shape->head_size;
-    uint32_t rows = self->batch.count * self->sequences, wanted = rows - first_wanted;
-    run_stage(self, layer, STAGE_QKV, self->hidden, self->qkv, rows);
-    for (uint32_t sequence = 0; sequence < self->sequences; sequence++) {
-        size_t row = (size_t)sequence * self->batch.count;
-        self->device->ops->attend(self->device, first_cache + sequence, self->qkv + row * decoder_qkv_width(shape),
-                                  self->attended + row * attended_width);
-    }
+    run_stage(self, layer, STAGE_QKV, self->hidden, self->qkv, 0);
+    self->device->ops->attend(self->device, first_cache, self->qkv, self->attended);
     account(self, WORK_ATTENTION);
-    if (!wanted) return;
+    if (first_wanted == batch_rows(&self->batch)) return;
     float *hidden = self->hidden + (size_t)first_wanted * shape->width;
-    run_stage(self, layer, STAGE_ATTENTION_OUT, self->attended + first_wanted * attended_width, hidden, wanted);
-    run_stage(self, layer, STAGE_MLP_IN, hidden, self->mlp, wanted);
-    run_stage(self, layer, STAGE_MLP_OUT, self->mlp, hidden, wanted);
+    run_stage(self, layer, STAGE_ATTENTION_OUT, self->attended + first_wanted * attended_width, hidden, first_wanted);
+    run_stage(self, layer, STAGE_MLP_IN, hidden, self->mlp, first_wanted);
+    run_stage(self, layer, STAGE_MLP_OUT, self->mlp, hidden, first_wanted);
 }
 
 void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logits) {
@@ -172,12 +167,25 @@ void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logi
     account(self, WORK_HEAD);
 }
 
-void forward_model(forward *self, uint32_t scored, float *logits) {
-    uint32_t layers = self->model->network.shape.layers, first_scored = self->batch.count * self->sequences - scored;
+static uint32_t first_cache_of(const forward *self, uint32_t layer) {
+    return layer * (self->device_shape.layers / self->model->network.shape.layers);
+}
+
+void forward_model(forward *self, uint32_t distant, uint32_t scored, float *logits) {
+    uint32_t layers = self->model->network.shape.layers, first_scored = batch_rows(&self->batch) - scored;
+    uint32_t opening = FINE_TOKENS - MIN_OF(self->batch.position, FINE_TOKENS);
+    if (self->allows_coarse && opening < distant) self->coarse = (row_range){opening, distant};
     forward_embed(self);
     for (uint32_t layer = 0; layer < layers; layer++)
-        forward_layer(self, layer, layer * self->sequences, layer + 1 < layers ? 0 : first_scored);
+        forward_layer(self, layer, first_cache_of(self, layer), layer + 1 < layers ? 0 : first_scored);
     forward_head(self, first_scored, scored, logits);
+}
+
+void forward_copy_sequence(forward *self, uint32_t to, uint32_t from, uint32_t positions) {
+    for (uint32_t layer = 0; layer < self->model->network.shape.layers; layer++) {
+        uint32_t first = first_cache_of(self, layer);
+        self->device->ops->copy_cache(self->device, first + to, first + from, positions);
+    }
 }
 
 bool forward_finish(forward *self, const float *logits, size_t rows, qerror *err) {

@@ -12,7 +12,12 @@ typedef struct {
     uint32_t context; /* 0 for the model's own */
     cache_kind cache;
     uint8_t *cache_memory; /* as in backend_config */
+    uint32_t sequences;    /* the most that a session runs side by side; 0 is 1 */
+    bool allows_coarse;    /* lets the back end round to 8 bits where the logits hardly feel it; see forward_model() */
 } forward_options;
+
+/* Attention dwells on the first tokens of a text and on the latest, so this many at either end are never coarse. */
+enum { FINE_TOKENS = 6 };
 
 /* The kinds of operation that a profile tells apart. The first four are a layer's stages. */
 typedef enum { WORK_ATTENTION = LAYER_STAGES, WORK_EMBEDDING, WORK_HEAD, WORK_KINDS } work_kind;
@@ -44,8 +49,10 @@ typedef struct {
     decoder_shape device_shape;
     layer_plan *layers;
     float *qkv, *attended, *mlp, *logits;
-    uint32_t logit_rows, sequences;
+    uint32_t logit_rows;
+    bool allows_coarse;
     token_batch batch;
+    row_range coarse; /* of the batch */
     double profile_clock;
 } forward;
 
@@ -56,8 +63,8 @@ void forward_close(forward *self);
 
 bool forward_check_tokens(const decoder_shape *shape, const int32_t *tokens, size_t count, qerror *err);
 
-/* Names the rows of the calls below: `sequences` runs of batch.count tokens, end to end, all from one position. */
-void forward_begin(forward *self, token_batch batch, uint32_t sequences);
+/* Names the rows of the calls below. */
+void forward_begin(forward *self, token_batch batch);
 void forward_embed(forward *self);
 
 /* Sequence s uses the cache first_cache + s. Every row is cached, but only those from `first_wanted` on get the
@@ -67,8 +74,12 @@ void forward_layer(forward *self, uint32_t layer, uint32_t first_cache, uint32_t
 /* Writes [count, vocabulary] to host memory. */
 void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logits);
 
-/* All three, with a cache for each layer of each sequence, for the logits of the last `scored` rows. */
-void forward_model(forward *self, uint32_t scored, float *logits);
+/* All three, for the logits of the last `scored` rows. The caches are divided evenly among the layers. The first
+ * `distant` rows may be coarse: they must lie FINE_TOKENS or more before any token whose logits are wanted. */
+void forward_model(forward *self, uint32_t distant, uint32_t scored, float *logits);
+
+/* Copies the first positions of every layer's cache from one sequence to another. */
+void forward_copy_sequence(forward *self, uint32_t to, uint32_t from, uint32_t positions);
 
 /* Waits. Fails on damaged weights, and if any of the `rows` of logits is not finite. */
 bool forward_finish(forward *self, const float *logits, size_t rows, qerror *err);

@@ -56,7 +56,7 @@ static bool is_eos(const generation_settings *settings, int32_t token) {
 }
 
 /* Returns true at a stop string. A special token adds no text, but its spelling can be one. */
-static bool add_text(const generator *how, int32_t token, generation *result) {
+static bool add_text(const generator *how, int32_t token, continuation *result) {
     size_t size;
     const char *piece = tokenizer_piece(how->tokenizer, token, &size);
     if (tokenizer_is_special(how->tokenizer, token)) {
@@ -70,14 +70,8 @@ static bool add_text(const generator *how, int32_t token, generation *result) {
     return reply_append(&result->reply, piece + skipped, size - skipped);
 }
 
-static void show_settled(const generator *how, const reply *text, size_t *shown) {
-    if (how->show && text->settled > *shown) how->show(text->text.data + *shown, text->settled - *shown);
-    *shown = text->settled;
-}
-
-/* Takes a new token; returns why generation ends with it, or STOP_REASONS. */
-static stop_reason accept_token(const generator *how, int32_t token, uint32_t position, generation *result) {
-    token_list_append(&result->tokens, token);
+/* Why a sequence ends with its new token, or STOP_REASONS. */
+static stop_reason reason_to_stop(const generator *how, int32_t token, uint32_t position, continuation *result) {
     if (is_eos(how->settings, token)) return STOP_EOS;
     if (how->tokenizer && add_text(how, token, result)) return STOP_STRING;
     if (result->tokens.count == how->max_new_tokens) return STOP_LENGTH;
@@ -85,49 +79,126 @@ static stop_reason accept_token(const generator *how, int32_t token, uint32_t po
     return how->interrupted && *how->interrupted ? STOP_INTERRUPTED : STOP_REASONS;
 }
 
-static bool decode(const generator *how, float *logits, generation *result, qerror *err) {
-    size_t shown = 0;
-    result->reason = how->max_new_tokens ? STOP_REASONS : STOP_LENGTH;
-    while (result->reason == STOP_REASONS) {
-        uint32_t position;
-        const int32_t *history = session_tokens(how->session, &position);
-        int32_t token = sampler_pick(how->sampler, logits, history, position);
-        result->reason = accept_token(how, token, position, result);
-        show_settled(how, &result->reply, &shown);
-        if (result->reason == STOP_REASONS && !session_feed(how->session, &token, 1, 1, logits, err)) return false;
-    }
-    reply_end(&result->reply);
-    show_settled(how, &result->reply, &shown);
+/* Returns whether the sequence goes on. */
+static bool accept_token(const generator *how, generation *result, size_t sequence, int32_t token, uint32_t position) {
+    continuation *own = &result->sequences[sequence];
+    token_list_append(&own->tokens, token);
+    own->reason = reason_to_stop(how, token, position, own);
+    if (own->reason != STOP_REASONS) reply_end(&own->reply);
+    if (how->show && !sequence && own->reply.settled > own->shown)
+        how->show(own->reply.text.data + own->shown, own->reply.settled - own->shown);
+    own->shown = own->reply.settled;
+    return own->reason == STOP_REASONS;
+}
+
+/* Feeds the text's last token and some guesses. Times may steer the guesser only where no result can show it. */
+static bool feed_with_guesses(const generator *how, const token_list *text, size_t wanted, int32_t *fed,
+                              size_t *guesses, float *logits, qerror *err) {
+    size_t most = MIN_OF(wanted - 1, session_context(how->session) - text->count);
+    fed[0] = text->ids[text->count - 1];
+    *guesses = how->guesser ? guesser_guess(how->guesser, text->ids, text->count, most, fed + 1) : 0;
+    double start = clock_seconds();
+    if (!session_feed(how->session, fed, *guesses + 1, *guesses + 1, logits, err)) return false;
+    if (how->guesser && session_backend(how->session)->ignores_batching)
+        guesser_time(how->guesser, *guesses, clock_seconds() - start);
     return true;
+}
+
+/* Every token is sampled just as it would be without guesses. Where it equals the guess, the next logits are ready. */
+static bool decode_alone(const generator *how, token_list *text, float *logits, generation *result, qerror *err) {
+    int32_t fed[MAX_GUESSES + 1];
+    if (how->guesser) how->guesser->match = 0;
+    for (size_t row = 0, guesses = 0;;) {
+        uint32_t position = (uint32_t)text->count;
+        int32_t token =
+            sampler_pick(how->samplers, logits + row * session_vocabulary(how->session), text->ids, position);
+        bool goes_on = accept_token(how, result, 0, token, position);
+        token_list_append(text, token);
+        if (how->guesser) guesser_follow(how->guesser, text->ids, text->count);
+        if (goes_on && row < guesses && token == fed[++row]) {
+            result->right_guesses++;
+            continue;
+        }
+        session_rewind(how->session, position);
+        if (!goes_on) return true;
+        size_t wanted = how->max_new_tokens - result->sequences->tokens.count;
+        if (!feed_with_guesses(how, text, wanted, fed, &guesses, logits, err)) return false;
+        result->guesses += guesses;
+        row = 0;
+    }
+}
+
+static bool decode_together(const generator *how, float *logits, generation *result, qerror *err) {
+    size_t vocabulary = session_vocabulary(how->session);
+    uint32_t running = how->sequences, owners[MAX_SEQUENCES], position;
+    int32_t tokens[MAX_SEQUENCES];
+    session_branch(how->session, running);
+    for (uint32_t i = 0; i < running; i++) {
+        owners[i] = i;
+        if (i) memcpy(logits + i * vocabulary, logits, vocabulary * sizeof *logits);
+    }
+    do {
+#pragma omp parallel for lastprivate(position)
+        for (uint32_t i = 0; i < running; i++) {
+            const int32_t *history = session_tokens(how->session, i, &position);
+            tokens[i] = sampler_pick(&how->samplers[owners[i]], logits + i * vocabulary, history, position);
+        }
+        for (uint32_t i = running; i-- > 0;) {
+            if (accept_token(how, result, owners[i], tokens[i], position)) continue;
+            if (!--running) return true;
+            session_drop(how->session, i);
+            owners[i] = owners[running];
+            tokens[i] = tokens[running];
+        }
+    } while (session_step(how->session, tokens, logits, err));
+    return false;
+}
+
+static bool decode(const generator *how, const token_list *prompt, float *logits, generation *result, qerror *err) {
+    if (!how->max_new_tokens) return true;
+    if (how->sequences > 1) return decode_together(how, logits, result, err);
+    token_list text = {0};
+    token_list_extend(&text, prompt->ids, prompt->count);
+    bool ok = decode_alone(how, &text, logits, result, err);
+    token_list_free(&text);
+    return ok;
 }
 
 /* The last token is always fed again, for its logits. */
 static uint32_t count_cached(const session *run, const token_list *prompt) {
     uint32_t cached, same = 0;
-    const int32_t *tokens = session_tokens(run, &cached);
+    const int32_t *tokens = session_tokens(run, 0, &cached);
     while (same < cached && same + 1 < prompt->count && tokens[same] == prompt->ids[same])
         same++;
     return same;
 }
 
 bool generate(const generator *how, const token_list *prompt, generation *result, qerror *err) {
-    *result = (generation){.reply = {.stops = how->settings->stops, .stop_count = how->settings->stop_count}};
-    buffer_append_text(&result->reply.text, "");
+    *result = (generation){must_alloc(how->sequences, sizeof(continuation)), .count = how->sequences};
+    for (continuation *own = result->sequences; own < result->sequences + result->count; own++) {
+        *own = (continuation){.reply = {.stops = how->settings->stops, .stop_count = how->settings->stop_count},
+                              .reason = STOP_LENGTH};
+        buffer_append_text(&own->reply.text, "");
+    }
     if (!check_prompt_fits(prompt->count, session_context(how->session), err)) return false;
     uint32_t reused = count_cached(how->session, prompt);
     result->reused_tokens = reused;
     session_rewind(how->session, reused);
-    float *logits = must_alloc(session_vocabulary(how->session), sizeof *logits);
+    float *logits =
+        must_alloc(session_vocabulary(how->session), MAX_OF(how->sequences, MAX_GUESSES + 1) * sizeof(float));
     double start = clock_seconds();
     bool ok = session_feed(how->session, prompt->ids + reused, prompt->count - reused, 1, logits, err);
     result->prefill_seconds = clock_seconds() - start;
-    ok = ok && decode(how, logits, result, err);
+    ok = ok && decode(how, prompt, logits, result, err);
     result->decode_seconds = clock_seconds() - start - result->prefill_seconds;
     free(logits);
     return ok;
 }
 
 void generation_free(generation *result) {
-    token_list_free(&result->tokens);
-    reply_free(&result->reply);
+    for (size_t i = 0; i < result->count; i++) {
+        token_list_free(&result->sequences[i].tokens);
+        reply_free(&result->sequences[i].reply);
+    }
+    free(result->sequences);
 }

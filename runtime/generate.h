@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/memory.h"
+#include "runtime/guesser.h"
 #include "runtime/reply.h"
 #include "runtime/sampler.h"
 #include "runtime/session.h"
@@ -29,20 +30,29 @@ extern const char *const stop_reason_names[STOP_REASONS];
 
 typedef struct {
     session *session;
-    sampler *sampler;
+    uint32_t sequences;         /* different continuations, made side by side */
+    sampler *samplers;          /* one for each */
+    guesser *guesser;           /* or NULL; it serves a single sequence, and does not change its tokens */
     const tokenizer *tokenizer; /* or NULL, for tokens without text */
     const generation_settings *settings;
     size_t max_new_tokens;
     bool starts_a_text;                          /* as an answer does, and a continuation does not */
-    void (*show)(const char *text, size_t size); /* or NULL; gets whole characters as soon as they are final */
+    void (*show)(const char *text, size_t size); /* or NULL; gets the first sequence's text as soon as it is final */
     const volatile sig_atomic_t *interrupted;    /* or NULL */
 } generator;
 
 typedef struct {
     token_list tokens; /* with the one that ended it */
     reply reply;
+    size_t shown; /* bytes of the reply */
     stop_reason reason;
+} continuation;
+
+typedef struct {
+    continuation *sequences;
+    uint32_t count;
     size_t reused_tokens; /* of the prompt, that the session had cached */
+    size_t guesses, right_guesses;
     double prefill_seconds, decode_seconds;
 } generation;
 

@@ -1,21 +1,23 @@
 #include "runtime/session.h"
 
 #include "common/memory.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 struct session {
     forward pass;
-    int32_t *tokens;
-    size_t token_capacity;
-    uint32_t token_count;
+    token_list texts[MAX_SEQUENCES]; /* all of one length */
+    uint32_t sequences;
 };
 
 session *session_open(const model *source, const forward_options *options, qerror *err) {
+    assert(options->sequences <= MAX_SEQUENCES);
     session *self = must_alloc(1, sizeof *self);
-    if (forward_open(&self->pass, source, options, source->network.shape.layers, err)) return self;
+    self->sequences = 1;
+    if (forward_open(&self->pass, source, options, source->network.shape.layers * MAX_OF(options->sequences, 1), err))
+        return self;
     session_close(self);
     return NULL;
 }
@@ -23,7 +25,8 @@ session *session_open(const model *source, const forward_options *options, qerro
 void session_close(session *self) {
     if (!self) return;
     forward_close(&self->pass);
-    free(self->tokens);
+    for (size_t i = 0; i < MAX_SEQUENCES; i++)
+        token_list_free(&self->texts[i]);
     free(self);
 }
 
@@ -39,36 +42,73 @@ uint32_t session_vocabulary(const session *self) {
     return self->pass.model->network.shape.vocabulary;
 }
 
-const int32_t *session_tokens(const session *self, uint32_t *count) {
-    *count = self->token_count;
-    return self->tokens;
+static uint32_t length_of(const session *self) {
+    return (uint32_t)self->texts[0].count;
+}
+
+const int32_t *session_tokens(const session *self, uint32_t sequence, uint32_t *count) {
+    *count = length_of(self);
+    return self->texts[sequence].ids;
 }
 
 void session_rewind(session *self, uint32_t count) {
-    self->token_count = MIN_OF(self->token_count, count);
+    for (size_t i = 0; i < self->sequences; i++)
+        self->texts[i].count = MIN_OF(self->texts[i].count, count);
 }
 
 void session_profile(session *self, double *seconds) {
     self->pass.profile = seconds;
 }
 
+static bool check_tokens(const session *self, const int32_t *tokens, size_t count, qerror *err) {
+    const forward *pass = &self->pass;
+    if (count > pass->context - length_of(self))
+        return fail(err, "%zu tokens do not fit the context of %" PRIu32, length_of(self) + count, pass->context);
+    return forward_check_tokens(&pass->model->network.shape, tokens, count * self->sequences, err);
+}
+
 bool session_feed(session *self, const int32_t *tokens, size_t count, size_t scored, float *logits, qerror *err) {
-    assert(count > 0 && scored <= count);
+    assert(self->sequences == 1 && count > 0 && scored <= count);
+    if (!check_tokens(self, tokens, count, err)) return false;
     forward *pass = &self->pass;
-    if (count > pass->context - self->token_count)
-        return fail(err, "%zu tokens do not fit the context of %" PRIu32, self->token_count + count, pass->context);
-    if (!forward_check_tokens(&pass->model->network.shape, tokens, count, err)) return false;
-    size_t unscored = count - scored;
-    for (size_t start = 0; start < count; start += pass->max_rows) {
-        size_t end = MIN_OF(start + pass->max_rows, count), first_scored = MIN_OF(MAX_OF(start, unscored), end);
+    size_t unscored = count - scored, step = DIV_UP(count, DIV_UP(count, pass->max_rows)); /* no batch is left tiny */
+    for (size_t start = 0; start < count; start += step) {
+        size_t end = MIN_OF(start + step, count), first_scored = MIN_OF(MAX_OF(start, unscored), end);
+        size_t distant = unscored - MIN_OF(unscored, start + FINE_TOKENS);
         float *rows = first_scored < end ? logits + (first_scored - unscored) * session_vocabulary(self) : NULL;
-        forward_begin(pass, (token_batch){tokens + start, (uint32_t)(end - start), self->token_count + (uint32_t)start},
-                      1);
-        forward_model(pass, (uint32_t)(end - first_scored), rows);
+        forward_begin(pass,
+                      (token_batch){tokens + start, (uint32_t)(end - start), length_of(self) + (uint32_t)start, 1});
+        forward_model(pass, (uint32_t)MIN_OF(distant, end - start), (uint32_t)(end - first_scored), rows);
         if (!forward_finish(pass, rows, end - first_scored, err)) return false;
     }
-    self->tokens = must_reserve(self->tokens, &self->token_capacity, self->token_count + count, sizeof *tokens);
-    memcpy(self->tokens + self->token_count, tokens, count * sizeof *tokens);
-    self->token_count += (uint32_t)count;
+    token_list_extend(&self->texts[0], tokens, count);
+    return true;
+}
+
+static void copy_sequence(session *self, uint32_t to, uint32_t from) {
+    if (to == from) return;
+    forward_copy_sequence(&self->pass, to, from, length_of(self));
+    self->texts[to].count = 0;
+    token_list_extend(&self->texts[to], self->texts[from].ids, self->texts[from].count);
+}
+
+void session_branch(session *self, uint32_t sequences) {
+    assert(sequences * self->pass.model->network.shape.layers <= self->pass.device_shape.layers);
+    for (self->sequences = 1; self->sequences < sequences; self->sequences++)
+        copy_sequence(self, self->sequences, 0);
+}
+
+void session_drop(session *self, uint32_t sequence) {
+    assert(sequence < self->sequences && self->sequences > 1);
+    copy_sequence(self, sequence, --self->sequences);
+}
+
+bool session_step(session *self, const int32_t *tokens, float *logits, qerror *err) {
+    if (!check_tokens(self, tokens, 1, err)) return false;
+    forward_begin(&self->pass, (token_batch){tokens, 1, length_of(self), self->sequences});
+    forward_model(&self->pass, 0, self->sequences, logits);
+    if (!forward_finish(&self->pass, logits, self->sequences, err)) return false;
+    for (size_t i = 0; i < self->sequences; i++)
+        token_list_append(&self->texts[i], tokens[i]);
     return true;
 }

@@ -1,7 +1,9 @@
-/* One sequence of tokens running through a model. */
+/* A sequence of tokens running through a model. It can branch into several, which then advance in step. */
 #pragma once
 
 #include "runtime/forward.h"
+
+enum { MAX_SEQUENCES = 256 };
 
 typedef struct session session;
 
@@ -13,16 +15,25 @@ const backend *session_backend(const session *self);
 uint32_t session_context(const session *self);
 uint32_t session_vocabulary(const session *self);
 
-/* The tokens fed so far. */
-const int32_t *session_tokens(const session *self, uint32_t *count);
+/* The tokens of one sequence so far. */
+const int32_t *session_tokens(const session *self, uint32_t sequence, uint32_t *count);
 
-/* Forgets all but the first `count` tokens. */
+/* Forgets all but the first `count` tokens of each sequence. */
 void session_rewind(session *self, uint32_t count);
 
-/* Appends `count` tokens, and writes the logits of the last `scored` of them as [scored, vocabulary]. Fails on an id
- * outside the vocabulary, on more tokens than the context holds, on damaged weights and on logits that are not finite.
- */
+/* Appends `count` tokens to the only sequence, and writes the logits of the last `scored` of them as [scored,
+ * vocabulary]. Fails on an id outside the vocabulary, on more tokens than the context holds, on damaged weights and on
+ * logits that are not finite. */
 bool session_feed(session *self, const int32_t *tokens, size_t count, size_t scored, float *logits, qerror *err);
+
+/* Leaves `sequences` copies of the first sequence, at most as many as the options named. */
+void session_branch(session *self, uint32_t sequences);
+
+/* Ends a sequence. The last one takes its number. */
+void session_drop(session *self, uint32_t sequence);
+
+/* Appends one token to each sequence, and writes [sequences, vocabulary]. Fails as session_feed() does. */
+bool session_step(session *self, const int32_t *tokens, float *logits, qerror *err);
 
 /* While `seconds` is not NULL, each operation is waited for and its time is added to seconds[its work_kind]. */
 void session_profile(session *self, double *seconds);

@@ -8,10 +8,10 @@ $(SUPPORT): $(call objects,$(call sources,tests/support))
 
 $(UNIT_TESTS) $(TOOLS): $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(SUPPORT) $(QUANTIZE)
 	$(call announce,LINK)
-	$(LINK) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -lcmocka -o $@
+	$(LINK) $(filter %.o,$^) $(filter %.a,$^) $(filter-out -ledit,$(LIBRARIES)) -lcmocka -o $@
 
 # Emulated vectors are too wide to inline and unroll in reasonable time.
-$(BUILD)/tests/unit/test_cpu: $(BUILD)/obj/tests/kernels_emulated.o
+$(BUILD)/tests/unit/test_cpu: $(if $(filter avx512,$(ISAS)),$(BUILD)/obj/tests/kernels_emulated.o)
 $(BUILD)/obj/tests/kernels_emulated.o: runtime/cpu/kernels_tmpl.c
 	$(call announce,CC)
 	$(COMPILE) -O1 -g0 -Wno-psabi -DSIMD_HEADER='"runtime/cpu/simd_avx512.h"' \
@@ -20,13 +20,29 @@ $(BUILD)/obj/tests/kernels_emulated.o: runtime/cpu/kernels_tmpl.c
 # Defines STANDIN_TESTS, which run the CUDA kernels on the host, and the target gpu-bundle.
 include tests/cuda/cuda.mk
 
-.PHONY: test test-reference bench bench-quality bench-awq lint format
+.PHONY: test test-aarch64 test-reference bench bench-quality bench-awq lint format
 
 export QPACK_BUILD := $(BUILD)
 
 test: deps
 	$(MAKE) all $(UNIT_TESTS) $(STANDIN_TESTS)
 	tests/run.sh $(UNIT_TESTS) $(STANDIN_TESTS)
+
+# The CPU kernels and whole tiny models, cross-compiled and run on an emulated AArch64 CPU with dot products.
+AARCH64 := $(BUILD)/aarch64
+AARCH64_ROOT := $(abspath $(AARCH64))/root
+AARCH64_LIBRARIES := $(AARCH64_ROOT)/usr/lib/aarch64-linux-gnu
+AARCH64_TESTS := $(addprefix $(AARCH64)/tests/unit/test_,cpu methods model)
+
+$(AARCH64_ROOT):
+	tests/unpack_arm64_packages.sh $@ $(filter lib%,$(filter-out libc6-dev libedit-dev,$(BUILD_PACKAGES))) libcmocka-dev
+
+test-aarch64:
+	$(call install_missing,gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
+	$(MAKE) $(AARCH64_ROOT)
+	$(MAKE) $(AARCH64_TESTS) BUILD=$(AARCH64) CC=aarch64-linux-gnu-gcc AR=aarch64-linux-gnu-ar NVCC= \
+	    CPPFLAGS='-isystem $(AARCH64_ROOT)/usr/include' LDFLAGS='-L$(AARCH64_LIBRARIES) -Wl,-rpath,$(AARCH64_LIBRARIES)'
+	EMULATOR='qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu' tests/run.sh $(AARCH64_TESTS)
 
 # One Python environment, to which each target adds what it needs.
 VENV ?= $(BUILD)/venv
@@ -70,7 +86,7 @@ bench-awq:
 
 source_files = $(sort $(shell find common format quantize runtime tests -type f \( $(1:%=-name '*.%' -o) -false \)))
 TIDY_TARGETS = $(addprefix tidy/,$(call source_files,c))
-TIDY_FLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp $(TIDY_FLAGS_CUDA) -DSIMD_HEADER='"runtime/cpu/simd_portable.h"'
+TIDY_FLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp $(TIDY_FLAGS_CUDA) -DSIMD_HEADER='"runtime/cpu/simd_$(firstword $(ISAS)).h"'
 
 tidy/%:
 	clang-tidy --quiet $* -- $(TIDY_FLAGS) 2>/dev/null

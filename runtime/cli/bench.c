@@ -16,14 +16,13 @@ typedef struct benchmark benchmark;
 typedef struct {
     const char *name;
     bool (*run)(benchmark *bench, qerror *err);
-    uint32_t start, tokens;
+    uint32_t start, tokens, sequences;
     double seconds;             /* the median; NaN for a phase with no tokens */
     double profile[WORK_KINDS]; /* of one more run */
 } phase;
 
 struct benchmark {
     session *session;
-    sampler greedy;
     int32_t *tokens;
     float *logits;
     size_t samples;
@@ -33,15 +32,18 @@ struct benchmark {
 
 static bool run_prefill(benchmark *bench, qerror *err) {
     if (!session_feed(bench->session, bench->tokens, bench->prefill.tokens, 1, bench->logits, err)) return false;
-    sampler_pick(&bench->greedy, bench->logits, NULL, 0);
+    best_token(bench->logits, session_vocabulary(bench->session));
     return true;
 }
 
 static bool run_decode(benchmark *bench, qerror *err) {
-    int32_t token = bench->tokens[0];
-    for (uint32_t i = 0; i < bench->decode.tokens; i++) {
-        if (!session_feed(bench->session, &token, 1, 1, bench->logits, err)) return false;
-        token = sampler_pick(&bench->greedy, bench->logits, NULL, 0);
+    size_t vocabulary = session_vocabulary(bench->session);
+    int32_t tokens[MAX_SEQUENCES];
+    memcpy(tokens, bench->tokens, sizeof tokens);
+    for (uint32_t step = 0; step < bench->decode.tokens; step++) {
+        if (!session_step(bench->session, tokens, bench->logits, err)) return false;
+        for (size_t i = 0; i < bench->decode.sequences; i++)
+            tokens[i] = best_token(bench->logits + i * vocabulary, vocabulary);
     }
     return true;
 }
@@ -55,6 +57,7 @@ static bool measure(benchmark *bench, phase *part, bool profiles, qerror *err) {
     if (!part->tokens) return true;
     session_rewind(bench->session, 0);
     bool ok = !part->start || session_feed(bench->session, bench->tokens, part->start, 0, NULL, err);
+    if (ok) session_branch(bench->session, part->sequences);
     double *times = must_alloc(bench->samples + 1, sizeof *times);
     for (size_t i = 0; ok && i < bench->samples + profiles; i++) {
         session_rewind(bench->session, part->start);
@@ -82,11 +85,11 @@ static uint64_t peak_resident_bytes(void) {
 }
 
 static double rate_of(const phase *part) {
-    return part->tokens / part->seconds;
+    return (double)part->tokens * part->sequences / part->seconds;
 }
 
 static double bandwidth_gb_s(const qrun *run, const benchmark *bench) {
-    return rate_of(&bench->decode) * (double)model_bytes_per_token(&run->model) / 1e9;
+    return bench->decode.tokens / bench->decode.seconds * (double)model_bytes_per_token(&run->model) / 1e9;
 }
 
 static void print_json(const qrun *run, const benchmark *bench, uint64_t peak_bytes) {
@@ -102,6 +105,7 @@ static void print_json(const qrun *run, const benchmark *bench, uint64_t peak_by
     cJSON_AddStringToObject(out, "device_description", session_backend(bench->session)->description);
     cJSON_AddNumberToObject(out, "prefill_tokens", bench->prefill.tokens);
     cJSON_AddNumberToObject(out, "decode_tokens", bench->decode.tokens);
+    cJSON_AddNumberToObject(out, "batch_size", bench->decode.sequences);
     cJSON_AddNumberToObject(out, "depth", bench->decode.start);
     cJSON_AddNumberToObject(out, "samples", (double)bench->samples);
     cJSON *profile = run->args->profile ? cJSON_AddObjectToObject(out, "profile") : NULL;
@@ -119,8 +123,8 @@ static void print_profile(const phase *part) {
     for (int work = 0; work < WORK_KINDS; work++)
         total += part->profile[work];
     for (int work = 0; work < WORK_KINDS && total > 0; work++)
-        printf("  %-14s %10.1f us a token  %5.1f%%\n", work_kind_names[work], 1e6 * part->profile[work] / part->tokens,
-               100 * part->profile[work] / total);
+        printf("  %-14s %10.1f us a token  %5.1f%%\n", work_kind_names[work],
+               1e6 * part->profile[work] / part->tokens / part->sequences, 100 * part->profile[work] / total);
 }
 
 static void print_table(const qrun *run, const benchmark *bench, uint64_t peak_bytes) {
@@ -131,8 +135,9 @@ static void print_table(const qrun *run, const benchmark *bench, uint64_t peak_b
                bench->prefill.tokens, bench->prefill.seconds);
     print_profile(&bench->prefill);
     if (bench->decode.tokens)
-        printf("decode   %.1f tok/s, %" PRIu32 " tokens from depth %" PRIu32 "; weights at %.1f GB/s\n",
-               rate_of(&bench->decode), bench->decode.tokens, bench->decode.start, bandwidth_gb_s(run, bench));
+        printf("decode   %.1f tok/s, %" PRIu32 " x %" PRIu32 " tokens from depth %" PRIu32 "; weights at %.1f GB/s\n",
+               rate_of(&bench->decode), bench->decode.sequences, bench->decode.tokens, bench->decode.start,
+               bandwidth_gb_s(run, bench));
     print_profile(&bench->decode);
 }
 
@@ -145,20 +150,20 @@ static bool plan_phases(const qrun *run, benchmark *bench, qerror *err) {
     uint32_t room = context > depth ? context - depth : 1;
     bench->samples = given_or(run->args->samples, DEFAULT_SAMPLES);
     bench->prefill =
-        (phase){"prefill", run_prefill, .tokens = given_or(run->args->prefill, MIN_OF(DEFAULT_PREFILL, context))};
+        (phase){"prefill", run_prefill, .tokens = given_or(run->args->prefill, MIN_OF(DEFAULT_PREFILL, context)), 1};
     bench->decode =
-        (phase){"decode", run_decode, depth, .tokens = given_or(run->args->decode, MIN_OF(DEFAULT_DECODE, room))};
+        (phase){"decode", run_decode, depth, .tokens = given_or(run->args->decode, MIN_OF(DEFAULT_DECODE, room)),
+                (uint32_t)run->args->batch_size};
     uint32_t needed = MAX_OF(bench->prefill.tokens, depth + bench->decode.tokens);
     if (needed > context)
         return fail(err, "the benchmark needs %" PRIu32 " positions, and the context holds %" PRIu32, needed, context);
 
     uint32_t vocabulary = run->model.network.shape.vocabulary;
     random_state random = {0};
-    bench->tokens = must_alloc(needed + 1, sizeof *bench->tokens);
-    for (size_t i = 0; i <= needed; i++)
+    bench->tokens = must_alloc(needed + MAX_SEQUENCES, sizeof *bench->tokens);
+    for (size_t i = 0; i < needed + MAX_SEQUENCES; i++)
         bench->tokens[i] = (int32_t)random_below(&random, vocabulary);
-    bench->logits = must_alloc(vocabulary, sizeof *bench->logits);
-    bench->greedy = sampler_make(&(sampling){.repeat_penalty = 1}, vocabulary, 0);
+    bench->logits = must_alloc((size_t)vocabulary * bench->decode.sequences, sizeof *bench->logits);
     return true;
 }
 
@@ -175,7 +180,6 @@ bool run_bench(qrun *run, qerror *err) {
         uint64_t peak_bytes = peak_resident_bytes() + session_backend(run->session)->device_bytes;
         (run->args->json ? print_json : print_table)(run, &bench, peak_bytes);
     }
-    sampler_free(&bench.greedy);
     free(bench.tokens);
     free(bench.logits);
     return ok;

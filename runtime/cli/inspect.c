@@ -38,15 +38,16 @@ static bool write_npy_header(const output_file *out, size_t rows, size_t columns
     return ok;
 }
 
-static bool write_logits(qrun *run, const token_list *tokens, const output_file *out, qerror *err) {
+/* The first `unscored` tokens get no logits, so they run as a prompt does. */
+static bool write_logits(qrun *run, const token_list *tokens, size_t unscored, const output_file *out, qerror *err) {
     size_t vocabulary = session_vocabulary(run->session), row_bytes = vocabulary * sizeof(float);
-    size_t step = run->args->step ? 1 : MIN_OF(ROWS_AT_ONCE, tokens->count);
+    size_t rows = tokens->count - unscored, step = run->args->step ? 1 : MIN_OF(ROWS_AT_ONCE, rows);
     float *logits = must_resize(NULL, step, row_bytes);
-    bool ok = write_npy_header(out, tokens->count, vocabulary, err);
-    for (size_t first = 0; ok && first < tokens->count; first += step) {
-        size_t count = MIN_OF(step, tokens->count - first);
-        ok = session_feed(run->session, tokens->ids + first, count, count, logits, err) &&
-             output_write(out, NPY_HEADER_BYTES + first * row_bytes, logits, count * row_bytes, err);
+    bool ok = write_npy_header(out, rows, vocabulary, err);
+    for (size_t row = 0, fed = 0; ok && row < rows; row += step, fed = unscored + row) {
+        size_t count = MIN_OF(step, rows - row);
+        ok = session_feed(run->session, tokens->ids + fed, unscored + row + count - fed, count, logits, err) &&
+             output_write(out, NPY_HEADER_BYTES + row * row_bytes, logits, count * row_bytes, err);
     }
     free(logits);
     return ok;
@@ -58,9 +59,12 @@ bool run_logits(qrun *run, qerror *err) {
         return fail(err, "--logits would overwrite the input %s; name another file", path);
     token_list tokens = {0};
     output_file out = {0};
+    size_t unscored = (size_t)MAX_OF(run->args->prefill, 1) - 1, vocabulary = run->model.network.shape.vocabulary;
     bool ok = read_prompt_tokens(run, &tokens, err) && check_prompt_fits(tokens.count, context_of(run), err) &&
-              output_open(&out, path, tokens.count * run->model.network.shape.vocabulary * sizeof(float), err) &&
-              start_session(run, context_of(run), err) && write_logits(run, &tokens, &out, err) &&
+              (unscored < tokens.count ||
+               fail(err, "--prefill is %zu, and the prompt has only %zu tokens", unscored + 1, tokens.count)) &&
+              output_open(&out, path, (tokens.count - unscored) * vocabulary * sizeof(float), err) &&
+              start_session(run, context_of(run), err) && write_logits(run, &tokens, unscored, &out, err) &&
               output_commit(&out, err);
     output_discard(&out);
     token_list_free(&tokens);

@@ -11,8 +11,9 @@ typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_choice;
 typedef struct {
     const char *prompt, *prompt_file, *token_ids, *system, *logits_path, *perplexity, *reference;
     text_list stops;
-    bool raw, interactive, tokenize, step, bench, profile, json;
+    bool raw, interactive, tokenize, step, bench, profile, json, exact, no_speculation;
     int64_t max_new_tokens, top_k, seed, context, threads, prefill, decode, depth, samples, chunks;
+    int64_t batch_size; /* 1 unless given */
     double temperature, top_p, min_p, repeat_penalty;
     int device, cache;
 } qrun_arguments;

@@ -1,10 +1,10 @@
 /* qrun: runs a packed model. */
 #include "common/clock.h"
+#include "common/cores.h"
 #include "runtime/cli/qrun.h"
 #include "runtime/perplexity.h"
 #include "runtime/sampler.h"
 
-#include <omp.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -63,6 +63,7 @@ int main(int argc, char **argv) {
         .depth = UNSET,
         .samples = UNSET,
         .chunks = UNSET,
+        .batch_size = 1,
         .temperature = UNSET,
         .top_p = UNSET,
         .min_p = UNSET,
@@ -92,9 +93,13 @@ int main(int argc, char **argv) {
         {"stop", 0, "TEXT", "end before this text; may be repeated", .texts = &args.stops, .modes = SAMPLES},
         {"ctx", 'c', "N", "the most tokens in all; default: the model's own limit, or 512 for --perplexity",
          .count = &args.context, .min = 1, .max = MAX_CONTEXT},
-        {"kv-cache", 0, "f16|f32", "how keys and values are kept; default: f16", .choice = &args.cache},
+        {"kv-cache", 0, "f16|f32|int8", "how keys and values are kept; default: f16", .choice = &args.cache},
+        {"batch-size", 0, "B", "make B continuations of the prompt at once, from the seed and those after it",
+         .count = &args.batch_size, .min = 1, .max = MAX_SEQUENCES, .modes = GENERATE | BENCH},
+        {"no-speculation", 0, NULL, "do not guess tokens ahead; the text is the same", .flag = &args.no_speculation},
+        {"exact", 0, NULL, "round nothing to 8 bits on the CPU; long prompts take twice the time", .flag = &args.exact},
         {"device", 0, "auto|cpu|cuda", "default: a GPU if there is one", .choice = &args.device},
-        {"threads", 't', "N", "default: every core", .count = &args.threads, .min = 1, .max = MAX_THREADS},
+        {"threads", 't', "N", "default: every core that the process may use", .count = &args.threads, .min = 1, .max = MAX_THREADS},
         {"json", 0, NULL, "print one JSON value",
          .flag = &args.json, .modes = GENERATE | TOKENIZE | BENCH | PERPLEXITY},
         {"tokenize", 0, NULL, "print the prompt's token ids", .flag = &args.tokenize, .modes = TOKENIZE},
@@ -108,8 +113,8 @@ int main(int argc, char **argv) {
         {"chunks", 0, "N", "with --perplexity: only the first N chunks of -c tokens",
          .count = &args.chunks, .min = 1, .max = INT32_MAX, .modes = PERPLEXITY},
         {"bench", 0, NULL, "measure prefill and decoding", .flag = &args.bench},
-        {"prefill", 0, "N", "with --bench: prompt tokens; default: 512",
-         .count = &args.prefill, .max = MAX_CONTEXT, .modes = BENCH},
+        {"prefill", 0, "N", "with --bench: prompt tokens (512); with --logits: start at the logits after N tokens",
+         .count = &args.prefill, .max = MAX_CONTEXT, .modes = BENCH | LOGITS},
         {"decode", 0, "N", "with --bench: new tokens; default: 128",
          .count = &args.decode, .max = MAX_CONTEXT, .modes = BENCH},
         {"depth", 0, "N", "with --bench: tokens in the cache before decoding; default: 0",
@@ -138,7 +143,7 @@ int main(int argc, char **argv) {
     command_line_parse(&line, argc, argv);
     command chosen = choose_command(&args);
     check_arguments(&line, &args, chosen);
-    if (args.threads != UNSET) omp_set_num_threads((int)args.threads);
+    set_thread_count(args.threads);
 
     qerror err;
     qrun run = {.args = &args, .started = clock_seconds()};

@@ -54,8 +54,9 @@ bool start_session(qrun *run, uint32_t context, qerror *err) {
     qerror no_gpu = {""};
     bool on_gpu = wanted != DEVICE_CPU && cuda_is_available(&no_gpu);
     if (wanted == DEVICE_CUDA && !on_gpu) return fail(err, "--device cuda: %s", no_gpu.message);
-    run->options = (forward_options){on_gpu ? cuda_backend_open : cpu_backend_open, context,
-                                     .cache = (cache_kind)run->args->cache};
+    run->options = (forward_options){
+        on_gpu ? cuda_backend_open : cpu_backend_open, context, .cache = (cache_kind)run->args->cache,
+        .sequences = (uint32_t)run->args->batch_size, .allows_coarse = !run->args->exact && !run->args->perplexity};
     run->session = session_open(&run->model, &run->options, err);
     if (!run->session) return false;
     const backend *device = session_backend(run->session);

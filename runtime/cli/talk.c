@@ -13,7 +13,8 @@
 
 typedef struct {
     generation_settings settings;
-    sampler sampler;
+    sampler samplers[MAX_SEQUENCES];
+    guesser guesser;
     generator generator;
     int64_t seed;
 } speaker;
@@ -63,10 +64,14 @@ static bool speaker_start(speaker *self, qrun *run, qerror *err) {
     if (run->tokenizer) choices = MIN_OF(choices, MAX_OF(tokenizer_size(run->tokenizer), 1));
     sampling chosen = choose_sampling(args, &self->settings);
     self->seed = args->seed == UNSET ? fresh_seed() : args->seed;
-    self->sampler = sampler_make(&chosen, choices, (uint64_t)self->seed);
+    for (uint32_t i = 0; i < args->batch_size; i++)
+        self->samplers[i] = sampler_make(&chosen, choices, (uint64_t)self->seed + i);
+    self->guesser = guesser_make(session_backend(run->session)->guess_cost);
     self->generator = (generator){
         .session = run->session,
-        .sampler = &self->sampler,
+        .sequences = (uint32_t)args->batch_size,
+        .samplers = self->samplers,
+        .guesser = args->no_speculation ? NULL : &self->guesser,
         .tokenizer = run->tokenizer,
         .settings = &self->settings,
         .max_new_tokens = args->max_new_tokens == UNSET ? SIZE_MAX : (size_t)args->max_new_tokens,
@@ -78,48 +83,79 @@ static bool speaker_start(speaker *self, qrun *run, qerror *err) {
 }
 
 static void speaker_free(speaker *self) {
-    sampler_free(&self->sampler);
+    for (size_t i = 0; i < self->generator.sequences; i++)
+        sampler_free(&self->samplers[i]);
     generation_settings_free(&self->settings);
 }
 
 static void print_statistics(const speaker *self, const token_list *prompt, const generation *result) {
-    size_t fed = prompt->count - result->reused_tokens, made = result->tokens.count;
+    size_t fed = prompt->count - result->reused_tokens, made = 0;
+    bool filled_context = false;
+    for (size_t i = 0; i < result->count; i++) {
+        made += result->sequences[i].tokens.count;
+        filled_context |= result->sequences[i].reason == STOP_CONTEXT;
+    }
     fprintf(stderr, "prompt: %zu tokens", prompt->count);
     if (result->reused_tokens) fprintf(stderr, " (%zu cached)", result->reused_tokens);
     fprintf(stderr, ", %.0f tok/s; new: %zu tokens", (double)fed / result->prefill_seconds, made);
-    if (made > 1) fprintf(stderr, ", %.1f tok/s", (double)(made - 1) / result->decode_seconds);
-    if (self->sampler.settings.temperature > 0) fprintf(stderr, "; seed %" PRId64, self->seed);
-    if (result->reason == STOP_CONTEXT)
+    if (result->right_guesses) fprintf(stderr, " (%zu guessed)", result->right_guesses);
+    if (made > result->count) fprintf(stderr, ", %.1f tok/s", (double)(made - result->count) / result->decode_seconds);
+    if (self->samplers->settings.temperature > 0) fprintf(stderr, "; seed %" PRId64, self->seed);
+    if (filled_context)
         fprintf(stderr, "; stopped because the context of %" PRIu32 " is full",
                 session_context(self->generator.session));
     fputc('\n', stderr);
 }
 
+static void append_json_members(buffer *out, const continuation *sequence) {
+    buffer_append_text(out, "\"text\": ");
+    json_append_string(out, sequence->reply.text.data, sequence->reply.text.size);
+    buffer_append_text(out, ", \"tokens\": ");
+    append_token_array(out, &sequence->tokens);
+    buffer_printf(out, ", \"stop_reason\": \"%s\"", stop_reason_names[sequence->reason]);
+}
+
 static void print_json(const qrun *run, const speaker *self, const token_list *prompt, const generation *result) {
     buffer out = {0};
-    buffer_append_text(&out, "{\"text\": ");
-    json_append_string(&out, result->reply.text.data, result->reply.text.size);
-    buffer_append_text(&out, ", \"tokens\": ");
-    append_token_array(&out, &result->tokens);
-    buffer_append_text(&out, ", \"prompt_tokens\": ");
+    append_json_members(&out, result->sequences);
+    for (size_t i = 0; result->count > 1 && i < result->count; i++) {
+        buffer_append_text(&out, i ? "}, {" : ", \"sequences\": [{");
+        append_json_members(&out, &result->sequences[i]);
+    }
+    buffer_printf(&out, "%s, \"prompt_tokens\": ", result->count > 1 ? "}]" : "");
     append_token_array(&out, prompt);
-    printf("%s, \"stop_reason\": \"%s\", \"device\": \"%s\", \"seed\": %" PRId64
-           ", \"prefill_s\": %g, \"decode_s\": %g}\n",
-           out.data, stop_reason_names[result->reason], session_backend(run->session)->device, self->seed,
+    printf("{%s, \"device\": \"%s\", \"seed\": %" PRId64
+           ", \"guesses\": %zu, \"right_guesses\": %zu, \"prefill_s\": %g, \"decode_s\": %g}\n",
+           out.data, session_backend(run->session)->device, self->seed, result->guesses, result->right_guesses,
            result->prefill_seconds, result->decode_seconds);
     buffer_free(&out);
+}
+
+static void print_ids(const generation *result) {
+    for (size_t i = 0; i < result->count; i++) {
+        buffer ids = {0};
+        append_token_array(&ids, &result->sequences[i].tokens);
+        puts(ids.data);
+        buffer_free(&ids);
+    }
+}
+
+/* The first sequence has been shown. A pipe gets the new text and nothing after it. */
+static void print_other_texts(const qrun *run, const generation *result) {
+    for (size_t i = 1; i < result->count; i++) {
+        fputs("\n---\n", stdout);
+        show_text(result->sequences[i].reply.text.data, result->sequences[i].reply.text.size);
+    }
+    fputc('\n', run->args->interactive || isatty(STDOUT_FILENO) ? stdout : stderr);
 }
 
 static void print_ending(const qrun *run, const speaker *self, const token_list *prompt, const generation *result) {
     if (run->args->json)
         print_json(run, self, prompt, result);
-    else if (!run->tokenizer) {
-        buffer ids = {0};
-        append_token_array(&ids, &result->tokens);
-        puts(ids.data);
-        buffer_free(&ids);
-    } else /* A pipe gets the new text and nothing else. */
-        fputc('\n', run->args->interactive || isatty(STDOUT_FILENO) ? stdout : stderr);
+    else if (run->tokenizer)
+        print_other_texts(run, result);
+    else
+        print_ids(result);
     fflush(stdout);
     print_statistics(self, prompt, result);
 }
@@ -182,7 +218,7 @@ static bool take_turn(conversation *talk, const char *line, qerror *err) {
         ok = generate(&talk->voice.generator, &prompt, &result, err);
         signal(SIGINT, usual);
         if (ok) print_ending(talk->run, &talk->voice, &prompt, &result);
-        if (ok) say(talk, "assistant", result.reply.text.data);
+        if (ok) say(talk, "assistant", result.sequences->reply.text.data);
     } else if ((ok = isatty(STDIN_FILENO))) {
         error_print("qrun", err);
         go_back(talk, messages, transcript_bytes);

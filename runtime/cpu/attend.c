@@ -1,119 +1,142 @@
+/* Shares attention out among the threads.
+ *
+ * The queries of a sequence that read one cached head are its rows, numbered by token and then by head. A run of them
+ * shares one read of the cache. Where the runs are too few for the threads, each slice of the context is a task of its
+ * own. Slices are merged in order either way, so the result does not depend on that choice. */
 #include "runtime/cpu/cpu.h"
 
-#include <math.h>
-
-static size_t head_page_bytes(const decoder_shape *shape, cache_kind kind) {
-    return (shape->head_size + value_stride(shape->head_size)) * PAGE_POSITIONS * cache_element_bytes(kind);
-}
-
-size_t cpu_cache_bytes(const decoder_shape *shape, uint32_t caches, uint32_t context, cache_kind kind) {
-    return head_page_bytes(shape, kind) * shape->kv_heads * caches * DIV_UP(context, PAGE_POSITIONS);
-}
-
-static void grow_cache(cpu_backend *self, size_t positions) {
-    const backend_config *config = &self->config;
-    size_t page_bytes = cpu_cache_bytes(config->shape, config->shape->layers, PAGE_POSITIONS, config->cache);
-    while (!self->failed && self->page_count * PAGE_POSITIONS < positions) {
-        uint8_t *page = config->cache_memory ? config->cache_memory + self->page_count * page_bytes
-                                             : pages_alloc(page_bytes, "the KV cache", &self->failure);
-        self->failed = !page;
-        self->pages = must_reserve(self->pages, &self->page_capacity, self->page_count + 1, sizeof *self->pages);
-        self->pages[self->page_count++] = page;
-    }
-}
-
-void cpu_begin(backend *base, const token_batch *batch) {
-    cpu_backend *self = (cpu_backend *)base;
-    const decoder_shape *shape = self->config.shape;
-    queue_run(&self->queue, self->threads);
-    self->batch = *batch;
-    grow_cache(self, (size_t)batch->position + batch->count);
-    for (uint32_t t = 0; t < batch->count; t++) {
-        float *cosines = self->rotations + (size_t)t * 2 * shape->rope_pairs, *sines = cosines + shape->rope_pairs;
-        for (uint32_t i = 0; i < shape->rope_pairs; i++)
-            sincosf((float)(batch->position + t) * shape->rope_frequencies[i], &sines[i], &cosines[i]);
-    }
-}
-
-static void rotate(const cpu_backend *self, size_t token, float *head) {
-    size_t pairs = self->config.shape->rope_pairs;
-    const float *cosines = self->rotations + token * 2 * pairs, *sines = cosines + pairs;
-#pragma omp simd
-    for (size_t i = 0; i < pairs; i++) {
-        float a = head[i], b = head[i + pairs];
-        head[i] = a * cosines[i] - b * sines[i];
-        head[i + pairs] = b * cosines[i] + a * sines[i];
-    }
-}
-
-static cached_head head_in_cache(const cpu_backend *self, uint32_t layer, size_t kv_head) {
-    const decoder_shape *shape = self->config.shape;
-    size_t offset = ((size_t)layer * shape->kv_heads + kv_head) * head_page_bytes(shape, self->config.cache);
-    return (cached_head){self->pages, offset, shape->head_size, self->config.cache};
-}
+#include <stdlib.h>
 
 typedef struct {
     const cpu_backend *self;
-    uint32_t layer;
-    float *qkv, *out;
+    uint32_t first_cache;
+    const float *qkv;
+    float *out;
+    size_t head_runs, run_rows; /* the runs of each cached head, and the most rows in one */
+    size_t slices;              /* the tasks of each run */
 } attention_job;
 
-/* A task is one head over the batch's part of one page, so that no two threads write to one line of keys. */
-static void remember_tokens(const void *context, size_t task, uint32_t thread) {
-    const attention_job *job = context;
-    const cpu_backend *self = job->self;
+/* A cached head of one sequence, with that sequence's rows of the batch. */
+typedef struct {
+    cached_head cached;
+    size_t kv_head;
+    const float *qkv;
+    float *out;
+} head_view;
+
+static head_view view_head(const attention_job *job, size_t index) {
+    const decoder_shape *shape = job->self->config.shape;
+    size_t sequence = index / shape->kv_heads, kv_head = index % shape->kv_heads;
+    size_t row = sequence * job->self->batch.count;
+    return (head_view){cpu_cached_head(job->self, job->first_cache + sequence, kv_head), kv_head,
+                       job->qkv + row * decoder_qkv_width(shape), job->out + row * shape->heads * shape->head_size};
+}
+
+static const float *angles_of(const cpu_backend *self, size_t token) {
+    return self->angles + token * 2 * self->config.shape->rope_pairs;
+}
+
+/* Caches those of the batch's tokens whose positions lie in a range. */
+static void remember(const cpu_backend *self, const head_view *head, size_t first, size_t end) {
     const decoder_shape *shape = self->config.shape;
-    size_t kv_head = task % shape->kv_heads, start = self->batch.position;
-    size_t page_start = (start / PAGE_POSITIONS + task / shape->kv_heads) * PAGE_POSITIONS;
-    size_t end = MIN_OF(page_start + PAGE_POSITIONS, start + self->batch.count);
-    cached_head head = head_in_cache(self, job->layer, kv_head);
-    (void)thread;
-    for (size_t position = MAX_OF(page_start, start); position < end; position++) {
-        float *key =
-            job->qkv + (position - start) * decoder_qkv_width(shape) + (shape->heads + kv_head) * shape->head_size;
-        rotate(self, position - start, key);
-        self->kernels->remember(&head, (uint32_t)position, key, key + shape->kv_heads * shape->head_size);
+    size_t start = self->batch.position;
+    for (size_t position = MAX_OF(first, start); position < MIN_OF(end, start + self->batch.count); position++) {
+        size_t token = position - start;
+        const float *key = head->qkv + token * decoder_qkv_width(shape);
+        key += (shape->heads + head->kv_head) * shape->head_size;
+        float turned[MAX_HEAD_SIZE];
+        self->kernels->turn(shape, angles_of(self, token), 1, key, turned);
+        self->kernels->remember(&head->cached, (uint32_t)position, turned, key + shape->kv_heads * shape->head_size);
     }
 }
 
-static size_t rows_of_kv_head(const cpu_backend *self) {
-    return (size_t)self->batch.count * (self->config.shape->heads / self->config.shape->kv_heads);
+static size_t pages_of_batch(const token_batch *batch) {
+    return DIV_UP(batch->position % PAGE_POSITIONS + batch->count, PAGE_POSITIONS);
 }
 
-/* The queries that share a cached head are numbered by token, then by head. A task is a run of them, which share one
- * read of it. The last run sees the most positions, so it goes first. */
-static void attend_rows(const void *context, size_t task, uint32_t thread) {
+/* A task is one head over one page, so that no two threads write to one line of keys. */
+static void remember_page(const void *context, size_t task, uint32_t thread) {
     const attention_job *job = context;
+    size_t pages = pages_of_batch(&job->self->batch);
+    size_t first = (job->self->batch.position / PAGE_POSITIONS + task % pages) * PAGE_POSITIONS;
+    head_view head = view_head(job, task / pages);
+    (void)thread;
+    remember(job->self, &head, first, first + PAGE_POSITIONS);
+}
+
+/* Fills `rows`, and says where each one's result goes. */
+static void gather_rows(const attention_job *job, const head_view *head, size_t first, attention_rows *rows,
+                        float **results) {
     const cpu_backend *self = job->self;
     const decoder_shape *shape = self->config.shape;
-    size_t group = shape->heads / shape->kv_heads, runs = DIV_UP(rows_of_kv_head(self), MAX_ATTENTION_ROWS);
-    size_t kv_head = task / runs, first = (runs - 1 - task % runs) * MAX_ATTENTION_ROWS;
-    size_t end = MIN_OF(first + MAX_ATTENTION_ROWS, rows_of_kv_head(self));
-    attention_row rows[MAX_ATTENTION_ROWS];
-    (void)thread;
-    for (size_t row = first; row < end; row++) {
-        size_t token = row / group, start = (kv_head * group + row % group) * shape->head_size;
-        float *query = job->qkv + token * decoder_qkv_width(shape) + start;
-        rotate(self, token, query);
+    size_t group = shape->heads / shape->kv_heads, size = shape->head_size;
+    rows->count = (uint32_t)MIN_OF(job->run_rows, self->batch.count * group - first);
+    for (size_t i = 0; i < rows->count; i++) {
+        size_t token = (first + i) / group, start = (head->kv_head * group + (first + i) % group) * size;
+        self->kernels->turn(shape, angles_of(self, token), shape->attention_scale,
+                            head->qkv + token * decoder_qkv_width(shape) + start, rows->queries[i]);
+        rows->visible[i] = self->batch.position + (uint32_t)token + 1;
+        results[i] = head->out + token * shape->heads * size + start;
+    }
+}
+
+static void write_results(uint32_t head_size, const float *partials, size_t rows, float *const *results) {
+    for (size_t row = 0; row < rows; row++, partials += partial_floats(head_size)) {
+        float share = 1 / partials[value_stride(head_size) + PARTIAL_WEIGHT], *out = results[row];
 #pragma omp simd
-        for (size_t i = 0; i < shape->head_size; i++)
-            query[i] *= shape->attention_scale;
-        float *result = job->out + token * shape->heads * shape->head_size + start;
-        rows[row - first] = (attention_row){query, result, self->batch.position + (uint32_t)token + 1};
+        for (size_t i = 0; i < head_size; i++)
+            out[i] = partials[i] * share;
     }
-    cached_head head = head_in_cache(self, job->layer, kv_head);
-    self->kernels->attend(&head, rows, (uint32_t)(end - first));
 }
 
-void cpu_attend(backend *base, uint32_t layer, float *qkv, float *out) {
+static void attend_run(const void *context, size_t task, uint32_t thread) {
+    const attention_job *job = context;
+    const cpu_backend *self = job->self;
+    size_t run = task / job->slices;
+    head_view head = view_head(job, run / job->head_runs);
+    attention_rows rows;
+    float *results[MAX_ATTENTION_ROWS];
+    (void)thread;
+    /* The last run sees the most positions, so it goes first. */
+    gather_rows(job, &head, (job->head_runs - 1 - run % job->head_runs) * job->run_rows, &rows, results);
+
+    bool is_shared = job->slices > 1;
+    uint32_t size = head.cached.head_size, seen = DIV_UP(rows.visible[rows.count - 1], SLICE_POSITIONS);
+    uint32_t first = (uint32_t)(task % job->slices), end = is_shared ? MIN_OF(first + 1, seen) : seen;
+    if (job->head_runs == 1) remember(self, &head, (size_t)first * SLICE_POSITIONS, (size_t)end * SLICE_POSITIONS);
+
+    alignas(LINE_BYTES) float own[2][MAX_ATTENTION_ROWS * (MAX_HEAD_SIZE + PARTIAL_EXTRAS)];
+    size_t stride = job->run_rows * partial_floats(size);
+    float *merged = is_shared ? self->partials + run * job->slices * stride : own[0];
+    if (first < end) self->kernels->attend(&head.cached, &rows, first, merged + first * stride);
+    if (is_shared) { /* the last task to finish merges */
+        if (atomic_fetch_add(&self->slices_done[run], 1) + 1 < job->slices) return;
+        atomic_store(&self->slices_done[run], 0);
+    }
+    for (uint32_t slice = 1; slice < seen; slice++) {
+        if (!is_shared) self->kernels->attend(&head.cached, &rows, slice, own[1]);
+        self->kernels->merge(size, rows.count, is_shared ? merged + slice * stride : own[1], merged);
+    }
+    write_results(size, merged, rows.count, results);
+}
+
+void cpu_attend(backend *base, uint32_t first_cache, float *qkv,
+                float *out) { // NOLINT(readability-non-const-parameter)
     cpu_backend *self = (cpu_backend *)base;
     if (self->failed) return; /* the cache may lack a page */
-    attention_job job = {.self = self, .layer = layer};
-    job.qkv = qkv;
+    const decoder_shape *shape = self->config.shape;
+    const token_batch *batch = &self->batch;
+    size_t rows = (size_t)batch->count * (shape->heads / shape->kv_heads);
+    attention_job job = {self, first_cache, qkv, .head_runs = DIV_UP(rows, MAX_ATTENTION_ROWS)};
     job.out = out;
-    size_t kv_heads = self->config.shape->kv_heads;
-    size_t pages = DIV_UP(self->batch.position % PAGE_POSITIONS + self->batch.count, PAGE_POSITIONS);
-    queue_add(&self->queue, remember_tokens, kv_heads * pages, &job, sizeof job);
-    queue_add(&self->queue, attend_rows, kv_heads * DIV_UP(rows_of_kv_head(self), MAX_ATTENTION_ROWS), &job,
-              sizeof job);
+    job.run_rows = MIN_OF(rows, MAX_ATTENTION_ROWS);
+    size_t heads = (size_t)batch->sequences * shape->kv_heads, runs = heads * job.head_runs;
+    job.slices = runs < wanted_tasks(self) ? DIV_UP(batch->position + batch->count, SLICE_POSITIONS) : 1;
+    if (job.slices > 1) {
+        size_t floats = runs * job.slices * job.run_rows * partial_floats(shape->head_size);
+        self->partials = must_reserve(self->partials, &self->partial_capacity, floats, sizeof(float));
+    }
+    /* A head with one run is read by that run alone, which can then fill it too. */
+    if (job.head_runs > 1) queue_add(&self->queue, remember_page, heads * pages_of_batch(batch), &job, sizeof job);
+    queue_add(&self->queue, attend_run, runs * job.slices, &job, sizeof job);
 }

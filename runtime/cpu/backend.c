@@ -2,11 +2,10 @@
 #include "runtime/cpu/cpu.h"
 #include "runtime/cpu/isa.h"
 
+#include <math.h>
 #include <omp.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { MAX_BATCH = 256 };
 
 static void *alloc_bytes(cpu_backend *self, size_t bytes, qerror *err) {
     void *memory = aligned_alloc(LINE_BYTES, ROUND_UP(bytes + 1, LINE_BYTES));
@@ -24,8 +23,7 @@ static float *cpu_alloc(backend *base, size_t count, qerror *err) {
 }
 
 static void run_queue(backend *base) {
-    cpu_backend *self = (cpu_backend *)base;
-    queue_run(&self->queue, self->threads);
+    queue_run(&((cpu_backend *)base)->queue);
 }
 
 static void cpu_copy(backend *base, float *to, const float *from, size_t count) {
@@ -33,28 +31,30 @@ static void cpu_copy(backend *base, float *to, const float *from, size_t count) 
     memcpy(to, from, count * sizeof *to);
 }
 
-/* Kernels may go on to read damaged bytes: any bytes are safe for them, and finish() then fails. */
-static void check_now(cpu_backend *self, chunk_range chunks) {
+static void check_bytes(cpu_backend *self, uint64_t offset, uint64_t bytes) {
     qerror damage;
-    if (!qfile_check_chunks(self->config.file, chunks, &damage) && !atomic_exchange(&self->failed, true))
+    if (!qfile_check(self->config.file, offset, bytes, &damage) && !atomic_exchange(&self->failed, true))
         self->failure = damage;
 }
 
-typedef struct {
-    cpu_backend *self;
-    size_t first_chunk;
-} check_job;
-
-static void check_chunk(const void *context, size_t task, uint32_t thread) {
-    const check_job *job = context;
-    (void)thread;
-    check_now(job->self, (chunk_range){job->first_chunk + task, job->first_chunk + task + 1});
+void cpu_check_panels(cpu_backend *self, const qtensor *matrix, row_range panels) {
+    const matrix_layout *layout = &matrix->layout;
+    check_bytes(self, matrix->offset, layout->prefix_bytes);
+    check_bytes(self, matrix->offset + panel_offset(layout, panels.first),
+                (panels.end - panels.first) * layout->panel_bytes);
 }
 
-void cpu_check(cpu_backend *self, uint64_t offset, uint64_t bytes) {
-    chunk_range chunks = qfile_unchecked_chunks(self->config.file, offset, bytes);
-    check_job job = {self, chunks.first};
-    if (chunks.first < chunks.end) queue_add(&self->queue, check_chunk, chunks.end - chunks.first, &job, sizeof job);
+static void cpu_begin(backend *base, const token_batch *batch) {
+    cpu_backend *self = (cpu_backend *)base;
+    const decoder_shape *shape = self->config.shape;
+    run_queue(base);
+    self->batch = *batch;
+    cpu_grow_cache(self, (size_t)batch->position + batch->count);
+    for (uint32_t t = 0; t < batch->count; t++) {
+        float *cosines = self->angles + (size_t)t * 2 * shape->rope_pairs, *sines = cosines + shape->rope_pairs;
+        for (uint32_t i = 0; i < shape->rope_pairs; i++)
+            sincosf((float)(batch->position + t) * shape->rope_frequencies[i], &sines[i], &cosines[i]);
+    }
 }
 
 typedef struct {
@@ -64,12 +64,8 @@ typedef struct {
 } embed_job;
 
 static void look_up(cpu_backend *self, const qtensor *table, uint32_t row, float *values) {
-    const qfile *file = self->config.file;
-    const matrix_layout *layout = &table->layout;
-    uint64_t panel = table->offset + panel_offset(layout, row / PANEL_ROWS);
-    check_now(self, qfile_unchecked_chunks(file, table->offset, layout->prefix_bytes));
-    check_now(self, qfile_unchecked_chunks(file, panel, layout->panel_bytes));
-    matrix_decode_row(layout, qfile_data(file, table->offset), row, values);
+    cpu_check_panels(self, table, (row_range){row / PANEL_ROWS, row / PANEL_ROWS + 1});
+    matrix_decode_row(&table->layout, qfile_data(self->config.file, table->offset), row, values);
 }
 
 static void embed_token(const void *context, size_t token, uint32_t thread) {
@@ -80,7 +76,7 @@ static void embed_token(const void *context, size_t token, uint32_t thread) {
     (void)thread;
     look_up(job->self, job->tokens, (uint32_t)batch->tokens[token], row);
     if (!job->positions) return;
-    look_up(job->self, job->positions, batch->position + (uint32_t)token, added);
+    look_up(job->self, job->positions, batch->position + (uint32_t)token % batch->count, added);
     for (size_t i = 0; i < width; i++)
         row[i] += added[i];
 }
@@ -89,7 +85,7 @@ static void cpu_embed(backend *base, const qtensor *tokens, const qtensor *posit
     cpu_backend *self = (cpu_backend *)base;
     embed_job job = {.self = self, .tokens = tokens, .positions = positions};
     job.out = out;
-    queue_add(&self->queue, embed_token, self->batch.count, &job, sizeof job);
+    queue_add(&self->queue, embed_token, batch_rows(&self->batch), &job, sizeof job);
 }
 
 static bool cpu_finish(backend *base, qerror *err) {
@@ -107,6 +103,8 @@ static void cpu_destroy(backend *base) {
         pages_free(self->pages[i]);
     free(self->allocations.items);
     free(self->pages);
+    free(self->partials);
+    free(self->slices_done);
     queue_free(&self->queue);
     free(self);
 }
@@ -119,29 +117,42 @@ static const backend_ops cpu_ops = {
     .embed = cpu_embed,
     .project = cpu_project,
     .attend = cpu_attend,
+    .copy_cache = cpu_copy_cache,
     .finish = cpu_finish,
     .destroy = cpu_destroy,
 };
 
-static bool alloc_scratch(cpu_backend *self, qerror *err) {
+static bool alloc_input(cpu_backend *self, size_t tokens, input_memory *input, qerror *err) {
     const decoder_shape *shape = self->config.shape;
     size_t widest = MAX_OF(MAX_OF(shape->width, shape->mlp_width), shape->heads * shape->head_size);
-    size_t stretches = DIV_UP(widest, STRETCH_COLUMNS) * MAX_BATCH;
-    self->input.floats = alloc_bytes(self, input_stride(widest) * MAX_BATCH * sizeof(float), err);
-    self->input.stretches = alloc_bytes(self, stretches * sizeof(input_stretch), err);
-    self->rotations = alloc_bytes(self, (size_t)MAX_BATCH * 2 * shape->rope_pairs * sizeof(float), err);
-    self->panel_outputs = alloc_bytes(self, (size_t)self->threads * 2 * MAX_BATCH * PANEL_ROWS * sizeof(float), err);
-    return self->input.floats && self->input.stretches && self->rotations && self->panel_outputs;
+    size_t runs = DIV_UP(widest, RUN_COLUMNS) * 2 * tokens;
+    input->floats = alloc_bytes(self, input_stride(widest) * tokens * sizeof(float), err);
+    for (size_t form = 0; form < TERM_FORMS; form++)
+        if (!(input->runs[form] = alloc_bytes(self, runs * sizeof(term_run), err))) return false;
+    return input->floats != NULL;
+}
+
+static bool alloc_scratch(cpu_backend *self, qerror *err) {
+    self->slices_done = must_alloc(wanted_tasks(self), sizeof *self->slices_done);
+    self->angles = alloc_bytes(self, sizeof(float[MAX_BATCH][2]) * self->config.shape->rope_pairs, err);
+    self->scratch = alloc_bytes(self, self->queue.threads * sizeof *self->scratch, err);
+    if (!self->angles || !self->scratch) return false;
+    for (thread_scratch *own = self->scratch; own < self->scratch + self->queue.threads; own++) {
+        *own = (thread_scratch){.results = alloc_bytes(self, sizeof(float[3][MAX_BATCH][BAND_ROWS]), err)};
+        if (!own->results || !alloc_input(self, 1, &own->input, err)) return false;
+    }
+    return alloc_input(self, MAX_BATCH, &self->input, err);
 }
 
 backend *cpu_backend_open_with(const cpu_kernels *kernels, const backend_config *config, qerror *err) {
     cpu_backend *self = must_alloc(1, sizeof *self);
-    self->base = (backend){.ops = &cpu_ops, .device = "cpu", .max_batch = MAX_BATCH};
+    self->base = (backend){
+        .ops = &cpu_ops, .device = "cpu", .max_batch = MAX_BATCH, .guess_cost = 0.25, .ignores_batching = true};
     self->config = *config;
     self->kernels = kernels;
-    self->threads = (uint32_t)omp_get_max_threads();
+    self->queue = queue_make((uint32_t)omp_get_max_threads());
     snprintf(self->base.description, sizeof self->base.description, "%s, %u thread%s", kernels->math.name,
-             self->threads, self->threads == 1 ? "" : "s");
+             self->queue.threads, self->queue.threads == 1 ? "" : "s");
     if (alloc_scratch(self, err)) return &self->base;
     cpu_destroy(&self->base);
     return NULL;

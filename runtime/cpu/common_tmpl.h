@@ -3,13 +3,18 @@
 
 #include SIMD_HEADER
 
-#include "common/memory.h"
 #include "runtime/cpu/kernels.h"
 
 enum {
     STRIPS = PANEL_ROWS / LANES, /* the vectors of a line */
-    PREFETCH_BYTES = 3072,       /* ahead of the weights being read: hardware prefetch stops at each page */
+    PREFETCH_BYTES = 8192,       /* ahead of the weights being read: hardware prefetch stops at each page */
+    NARROW_BITS = SHORT_SUMS ? 6 : 8,
 };
+
+/* The quads whose products are summed before a factor applies. */
+ALWAYS_INLINE uint32_t chain_quads(term_form form) {
+    return form == FOR_WIDE_WEIGHTS ? BLOCK_QUADS / 2 : BLOCK_QUADS;
+}
 
 /* Runs `call` with `name` declared as a constant equal to `value`, which lies in 1 to `most`. Each value gets its own
  * copy of an inlined function, in which the loops over it unroll and its arrays become registers. */
@@ -25,9 +30,9 @@ ALWAYS_INLINE float vf_largest(vf value) {
     return value[0];
 }
 
-/* A prefetch never faults, so the range may run past what is mapped. */
+/* Into the second cache, for what comes from memory. A prefetch never faults, so the range may run past the mapping. */
 ALWAYS_INLINE void prefetch_range(const uint8_t *start, size_t bytes) {
     UNROLLED for (size_t at = 0; at < bytes; at += LINE_BYTES) {
-        __builtin_prefetch(start + at);
+        __builtin_prefetch(start + at, 0, 2);
     }
 }

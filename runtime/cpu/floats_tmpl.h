@@ -1,9 +1,10 @@
-/* Float weights times float inputs, in float32 throughout. */
+/* Float weights times float inputs, in float32 throughout. A few tokens read the stored weights directly, and more
+ * share one widening of them. Both add in the same order. */
 #pragma once
 
 #include "runtime/cpu/common_tmpl.h"
 
-enum { MIN_TOKENS_TO_WIDEN = 3, WIDENED_COLUMNS = 256 };
+enum { MAX_STREAMED_TOKENS = MIN_OF(FLOAT_TILE, 4), WIDENED_COLUMNS = 256 };
 
 /* `pair` points at an even column; `odd` picks the one after it. */
 ALWAYS_INLINE vf load_column(code_kind codes, const uint8_t *pair, size_t odd, size_t strip) {
@@ -17,72 +18,79 @@ ALWAYS_INLINE size_t pair_bytes(code_kind codes) {
     return codes == CODES_F32 ? 2 * LINE_BYTES : LINE_BYTES;
 }
 
-ALWAYS_INLINE void add_streamed_floats(code_kind codes, const uint8_t *weights, size_t columns, const float *input,
-                                       float *out) {
-    vf sums[2][STRIPS] = {0};
-    for (size_t k = 0; k < columns; k += 2, weights += pair_bytes(codes)) {
-        UNROLLED for (size_t odd = 0; odd < 2; odd++) {
-            if (odd * LINE_BYTES < pair_bytes(codes)) __builtin_prefetch(weights + PREFETCH_BYTES + odd * LINE_BYTES);
-            UNROLLED for (size_t s = 0; s < STRIPS; s++) {
-                sums[odd][s] += load_column(codes, weights, odd, s) * input[k + odd];
+/* out[token][PANEL_ROWS] += inputs[token][columns] * weights[columns][PANEL_ROWS] */
+typedef struct {
+    const uint8_t *weights;
+    size_t columns;
+    const float *inputs;
+    size_t input_stride;
+    float *out;
+    size_t out_stride;
+} float_product;
+
+/* Stored weights come in pairs of columns, and from memory. Widened ones come singly, and from the cache. */
+ALWAYS_INLINE void add_float_tile(code_kind codes, bool is_stored, uint32_t tokens, float_product p) {
+    const size_t together = is_stored ? 2 : 1;
+    vf sums[FLOAT_TILE * STRIPS];
+    UNROLLED for (size_t i = 0; i < tokens * STRIPS; i++) {
+        sums[i] = vf_load(p.out + i / STRIPS * p.out_stride + i % STRIPS * LANES);
+    }
+    for (size_t k = 0; k < p.columns; k += together, p.weights += is_stored ? pair_bytes(codes) : LINE_BYTES) {
+        if (is_stored) prefetch_range(p.weights + PREFETCH_BYTES, pair_bytes(codes));
+        UNROLLED for (size_t odd = 0; odd < together; odd++) {
+            UNROLLED for (size_t i = 0; i < tokens * STRIPS; i++) {
+                vf input = vf_all(p.inputs[i / STRIPS * p.input_stride + k + odd]);
+                sums[i] = vf_fma(load_column(codes, p.weights, odd, i % STRIPS), input, sums[i]);
             }
         }
     }
-    UNROLLED for (size_t s = 0; s < STRIPS; s++) {
-        vf_store(out + s * LANES, sums[0][s] + sums[1][s]);
+    UNROLLED for (size_t i = 0; i < tokens * STRIPS; i++) {
+        vf_store(p.out + i / STRIPS * p.out_stride + i % STRIPS * LANES, sums[i]);
     }
 }
 
-ALWAYS_INLINE void add_float_tile(uint32_t tokens, const float *weights, size_t columns, const float *inputs,
-                                  size_t stride, float *out) {
-    vf sums[FLOAT_TILE * STRIPS];
-    UNROLLED for (size_t i = 0; i < tokens * STRIPS; i++) {
-        sums[i] = vf_load(out + i * LANES);
-    }
-    for (size_t k = 0; k < columns; k++) {
-        UNROLLED for (size_t i = 0; i < tokens * STRIPS; i++) {
-            sums[i] += vf_load(weights + k * PANEL_ROWS + i % STRIPS * LANES) * inputs[i / STRIPS * stride + k];
-        }
-    }
-    UNROLLED for (size_t i = 0; i < tokens * STRIPS; i++) {
-        vf_store(out + i * LANES, sums[i]);
-    }
-}
-
-__attribute__((noinline)) static void add_panel_products(const float *panel, size_t depth, const float *rows,
-                                                         size_t stride, size_t count, float *out) {
+__attribute__((noinline)) static void add_widened(float_product p, size_t count) {
     for (size_t t = 0; t < count; t += FLOAT_TILE) {
-        WITH_CONSTANT(tokens, MIN_OF(FLOAT_TILE, count - t), FLOAT_TILE,
-                      add_float_tile(tokens, panel, depth, rows + t * stride, stride, out + t * PANEL_ROWS))
+        WITH_CONSTANT(tokens, MIN_OF(FLOAT_TILE, count - t), FLOAT_TILE, add_float_tile(CODES_F32, false, tokens, p))
+        p.inputs += FLOAT_TILE * p.input_stride;
+        p.out += FLOAT_TILE * p.out_stride;
     }
 }
 
-ALWAYS_INLINE void add_floats(code_kind codes, const uint8_t *weights, size_t columns, const matrix_input *input,
-                              float *out) {
-    if (input->tokens < MIN_TOKENS_TO_WIDEN) {
-        for (size_t t = 0; t < input->tokens; t++)
-            add_streamed_floats(codes, weights, columns, input->floats + t * input->stride, out + t * PANEL_ROWS);
+static void add_panel_products(const float *panel, size_t depth, const float *rows, size_t stride, size_t count,
+                               float *out) { // NOLINT(readability-non-const-parameter)
+    add_widened((float_product){(const uint8_t *)panel, depth, rows, stride, out, PANEL_ROWS}, count);
+}
+
+ALWAYS_INLINE void add_floats(code_kind codes, float_product p, uint32_t count) {
+    if (count <= MAX_STREAMED_TOKENS) {
+        WITH_CONSTANT(tokens, count, MAX_STREAMED_TOKENS, add_float_tile(codes, true, tokens, p))
         return;
     }
     alignas(LINE_BYTES) float widened[WIDENED_COLUMNS * PANEL_ROWS];
-    for (size_t first = 0; first < columns; first += WIDENED_COLUMNS) {
-        size_t count = MIN_OF(WIDENED_COLUMNS, columns - first);
-        for (size_t k = 0; k < count; k += 2, weights += pair_bytes(codes)) {
-            __builtin_prefetch(weights + WIDENED_COLUMNS / 2 * pair_bytes(codes), 0, 2);
+    for (size_t first = 0; first < p.columns; first += WIDENED_COLUMNS) {
+        size_t columns = MIN_OF(WIDENED_COLUMNS, p.columns - first);
+        for (size_t k = 0; k < columns; k += 2, p.weights += pair_bytes(codes)) {
+            __builtin_prefetch(p.weights + WIDENED_COLUMNS / 2 * pair_bytes(codes), 0, 2);
             UNROLLED for (size_t i = 0; i < 2 * STRIPS; i++) {
-                vf_store(widened + k * PANEL_ROWS + i * LANES, load_column(codes, weights, i / STRIPS, i % STRIPS));
+                vf_store(widened + k * PANEL_ROWS + i * LANES, load_column(codes, p.weights, i / STRIPS, i % STRIPS));
             }
         }
-        add_panel_products(widened, count, input->floats + first, input->stride, input->tokens, out);
+        add_widened((float_product){(uint8_t *)widened, columns, p.inputs + first, p.input_stride, p.out, p.out_stride},
+                    count);
     }
 }
 
-static void multiply_floats(const cpu_matrix *matrix, uint32_t panel, const matrix_input *input, float *out) {
-    const uint8_t *weights = matrix->data + panel_offset(matrix->layout, panel);
-    size_t columns = ROUND_UP(matrix->layout->columns, 2);
-    switch (matrix->layout->encoding.codes) {
-    case CODES_BF16: add_floats(CODES_BF16, weights, columns, input, out); break;
-    case CODES_F16: add_floats(CODES_F16, weights, columns, input, out); break;
-    default: add_floats(CODES_F32, weights, columns, input, out);
+static void multiply_floats(const cpu_matrix *matrix, row_range panels, const matrix_input *input, float *out) {
+    const matrix_layout *layout = matrix->layout;
+    float_product p = {NULL, ROUND_UP(layout->columns, 2), input->floats, input->stride, .out_stride = BAND_ROWS};
+    for (uint32_t panel = panels.first; panel < panels.end; panel++, out += PANEL_ROWS) {
+        p.weights = matrix->data + panel_offset(layout, panel);
+        p.out = out;
+        switch (layout->encoding.codes) {
+        case CODES_BF16: add_floats(CODES_BF16, p, input->tokens); break;
+        case CODES_F16: add_floats(CODES_F16, p, input->tokens); break;
+        default: add_floats(CODES_F32, p, input->tokens);
+        }
     }
 }

@@ -1,233 +1,228 @@
-/* Quantized weights times rounded inputs. A lane owns a row, so nothing is ever summed across lanes.
+/* Quantized weights times terms. A lane owns a row, so nothing is ever summed across lanes.
  *
- * A few tokens read the packed codes directly. Many share one unpacking of each stretch into shorts. Both add in the
- * same order, so a token's result does not depend on the batch that it is in. */
+ * A few tokens read the packed codes directly. More share one unpacking of each span. Both add in the same order, so a
+ * token's result does not depend on the batch that it is in. */
 #pragma once
 
-#include "common/half.h"
-#include "runtime/cpu/common_tmpl.h"
+#include "runtime/cpu/panel_tmpl.h"
 
-enum { MIN_TOKENS_TO_UNPACK = 3, BLOCK_PAIRS = BLOCK_COLUMNS / 2, STREAM_CHAINS = 4 / STRIPS };
+enum {
+    TILE_STRIPS = TILE_PANELS * STRIPS,
+    UNPACKED_BLOCK_BYTES = BLOCK_QUADS * LINE_BYTES,
+    UNPACKED_PANEL_BYTES = RUN_BLOCKS * UNPACKED_BLOCK_BYTES,
+    STREAM_TILE_TERMS = 4,
+    MAX_STREAMED_TERMS = 16,
+};
 
-/* A panel as the integer kernels see it: a level is base + step * the short that its code unpacks to. */
+/* Some terms times some strips, over one span. The first three are constants wherever it is passed. */
 typedef struct {
-    const matrix_layout *layout;
-    const uint8_t *prefix, *scales, *codes;
-    uint32_t first_row;
-    float base, step;
-} panel_view;
+    code_format format;
+    uint32_t terms, strips;
+    vu table;
+    const uint8_t *codes; /* of the span; those of a second panel lie UNPACKED_PANEL_BYTES further on */
+    const strip_scales *scales;
+    const term_run *inputs;
+    span part;
+    float *out;
+    const uint8_t *ahead; /* packed codes fetch as many bytes from here as they take */
+} tile;
 
-/* Blocks that lie in one group and in one run. Over them, a row's weights are scale * short + offset. */
-typedef struct {
-    uint32_t first, end, group;
-} span;
+typedef vi tile_sums[MAX_OF((int)TILE_TERMS, STREAM_TILE_TERMS)][TILE_STRIPS];
 
-typedef struct {
-    vf scale[STRIPS], offset[STRIPS];
-} span_scales;
-
-ALWAYS_INLINE span span_after(const matrix_layout *layout, span last) {
-    uint32_t group = last.group + (last.end == (last.group + 1) * layout->group_blocks);
-    uint32_t group_end = (group + 1) * layout->group_blocks, run_end = (last.end / RUN_BLOCKS + 1) * RUN_BLOCKS;
-    return (span){last.end, MIN_OF(MIN_OF(group_end, run_end), layout->blocks), group};
-}
-
-ALWAYS_INLINE vf load_nested_scales(const panel_view *panel, const uint8_t *entries, size_t first_row, size_t group) {
-    const matrix_layout *layout = panel->layout;
-    const nested_scales *nested = (const void *)(panel->prefix + layout->nested_offset);
-    const float *second_level = (const float *)(nested + 1);
-    size_t last = (size_t)layout->rows * layout->groups - 1; /* rows of padding have no second-level scale */
-    vf mapped, factors;
-    UNROLLED for (size_t lane = 0; lane < LANES; lane++) {
-        mapped[lane] = nested->map[entries[lane]];
-        factors[lane] = second_level[MIN_OF((first_row + lane) * layout->groups + group, last) / NESTED_RUN];
-    }
-    return mapped * factors + nested->mean;
-}
-
-ALWAYS_INLINE span_scales load_scales(const panel_view *panel, size_t group) {
-    const uint8_t *entries = panel->scales + group * panel->layout->group_bytes;
-    __builtin_prefetch(entries + panel->layout->panel_bytes, 0, 2);
-    span_scales out;
-    UNROLLED for (size_t s = 0; s < STRIPS; s++) {
-        vf scale, offset = {0};
-        switch (panel->layout->encoding.scales) {
-        case SCALES_BF16_OFFSET:
-            scale = (vf)(vu_load(entries + s * VECTOR_BYTES) << 16);
-            offset = (vf)(vu_load(entries + s * VECTOR_BYTES) & 0xffff0000);
-            break;
-        case SCALES_BF16:
-            scale = (vf)(__builtin_convertvector(halves_load(entries + s * sizeof(half_lanes)), vu) << 16);
-            break;
-        case SCALES_F32: scale = vf_load(entries + s * VECTOR_BYTES); break;
-        default: scale = load_nested_scales(panel, entries + s * LANES, panel->first_row + s * LANES, group);
+ALWAYS_INLINE void add_chain(tile at, const uint8_t *block, uint32_t first_quad, size_t chain, tile_sums totals) {
+    const uint32_t quads = chain_quads(at.format.form);
+    tile_sums sums;
+    UNROLLED for (uint32_t i = 0; i < quads; i++) {
+        vu weights[TILE_STRIPS];
+        UNROLLED for (size_t s = 0; s < at.strips; s++) {
+            const uint8_t *strip = block + s / STRIPS * UNPACKED_PANEL_BYTES + s % STRIPS * VECTOR_BYTES;
+            weights[s] = load_quad(at.format, at.table, strip, first_quad + i);
         }
-        out.scale[s] = scale * panel->step;
-        out.offset[s] = scale * panel->base + offset;
-    }
-    return out;
-}
-
-/* `bits` is a constant wherever it is passed, and so is whether there is a table. */
-ALWAYS_INLINE quad_pairs load_quad(uint32_t bits, const short_table *table, const uint8_t *block, uint32_t quad,
-                                   size_t strip) {
-    vu codes = {0};
-    UNROLLED for (uint32_t power = 0; power < 4; power++) {
-        uint32_t plane = 1U << power, start = PLANE_START(bits, plane), shift = PLANE_SHIFT(plane, quad);
-        if (!(bits & plane)) continue;
-        vu words = vu_load(block + PLANE_LINE(bits, plane, quad) * LINE_BYTES + strip * VECTOR_BYTES);
-        codes |= (shift >= start ? words >> (shift - start) : words << (start - shift)) & PLANE_MASK(plane) << start;
-    }
-    return table ? look_up(table, codes) : split_bytes(codes);
-}
-
-/* out += one token's integer sums over a span, scaled. */
-ALWAYS_INLINE void add_span(const vi sums[STRIPS], const span_scales *weights, const input_stretch *input, span part,
-                            float *out) {
-    size_t first = part.first % STRETCH_BLOCKS, last = (part.end - 1) % STRETCH_BLOCKS;
-    float input_scale = input->scales[first / RUN_BLOCKS];
-    float input_sum = first % RUN_BLOCKS ? input->sums[last] - input->sums[first - 1] : input->sums[last];
-    UNROLLED for (size_t s = 0; s < STRIPS; s++) {
-        vf total = vf_load(out + s * LANES) + input_sum * weights->offset[s];
-        vf_store(out + s * LANES, total + vf_from_vi(sums[s]) * (input_scale * weights->scale[s]));
-    }
-}
-
-ALWAYS_INLINE void multiply_streaming(uint32_t bits, const short_table *table, const panel_view *panel,
-                                      const matrix_input *input, size_t token, float *out) {
-    const uint8_t *block = panel->codes;
-    float totals[PANEL_ROWS] = {0};
-    for (span part = {0}; part.end < panel->layout->blocks;) {
-        part = span_after(panel->layout, part);
-        const input_stretch *stretch = &input->stretches[part.first / STRETCH_BLOCKS * input->tokens + token];
-        const int16_t *inputs = stretch->codes + part.first % STRETCH_BLOCKS * BLOCK_COLUMNS;
-        vi sums[STREAM_CHAINS][STRIPS] = {0};
-        for (size_t b = part.first; b < part.end; b++, block += bits * LINE_BYTES, inputs += BLOCK_COLUMNS) {
-            prefetch_range(block + PREFETCH_BYTES, bits * LINE_BYTES);
-            UNROLLED for (uint32_t quad = 0; quad < BLOCK_QUADS; quad++) {
-                UNROLLED for (size_t s = 0; s < STRIPS; s++) {
-                    quad_pairs weights = load_quad(bits, table, block, quad, s);
-                    UNROLLED for (size_t pair = 2 * quad; pair < 2 * quad + 2; pair++) {
-                        vi *sum = &sums[pair % STREAM_CHAINS][s];
-                        *sum = add_products(*sum, weights.pairs[pair % 2], vi_all_pairs(inputs + 2 * pair));
-                    }
-                }
+        UNROLLED for (size_t t = 0; t < at.terms; t++) {
+            vi codes = vi_all_words(at.inputs[t].codes + (chain * quads + i) * QUAD_COLUMNS);
+            UNROLLED for (size_t s = 0; s < at.strips; s++) {
+                sums[t][s] = in_register(add_products(i ? sums[t][s] : (vi){0}, weights[s], codes));
             }
         }
-        UNROLLED for (size_t i = STRIPS; i < STREAM_CHAINS * STRIPS; i++) {
-            sums[0][i % STRIPS] += sums[i / STRIPS][i % STRIPS];
-        }
-        span_scales scales = load_scales(panel, part.group);
-        add_span(sums[0], &scales, stretch, part, totals);
     }
-    memcpy(out, totals, sizeof totals);
+    UNROLLED for (size_t t = 0; t < at.terms; t++) {
+        vi factor = vi_all_words(&at.inputs[t].factors[chain]);
+        UNROLLED for (size_t s = 0; s < at.strips; s++) {
+            totals[t][s] = in_register((vi)((vu)totals[t][s] + (vu)times_factor(sums[t][s], factor)));
+        }
+    }
 }
 
+ALWAYS_INLINE void add_tile(tile at) {
+    const uint32_t quads = chain_quads(at.format.form), block_bytes = at.format.bits * LINE_BYTES;
+    size_t first = at.part.first % RUN_BLOCKS, end = first + (at.part.end - at.part.first);
+    tile_sums totals;
+    UNROLLED for (size_t t = 0; t < at.terms; t++) {
+        UNROLLED for (size_t s = 0; s < at.strips; s++) {
+            totals[t][s] = (vi){0};
+        }
+    }
+    const uint8_t *block = at.codes;
+    for (size_t b = first; b < end; b++, block += block_bytes) {
+        if (!at.format.is_unpacked) prefetch_range(at.ahead + (block - at.codes), block_bytes);
+        UNROLLED for (uint32_t quad = 0; quad < BLOCK_QUADS; quad += quads) {
+            add_chain(at, block, quad, b * (BLOCK_QUADS / quads) + quad / quads, totals);
+        }
+    }
+    UNROLLED for (size_t t = 0; t < at.terms; t++) {
+        const term_run *input = &at.inputs[t];
+        float input_sum = input->sums[end] - input->sums[first], input_scale = input->scale;
+        UNROLLED for (size_t s = 0; s < at.strips; s++) {
+            float *out = at.out + t * BAND_ROWS + s * LANES;
+            vf total = vf_fma(at.scales[s].offset, vf_all(input_sum), vf_load(out));
+            vf_store(out, vf_fma(vf_from_vi(totals[t][s]), input_scale * at.scales[s].scale, total));
+        }
+    }
+}
+
+/* The first `count` terms of an input. */
 typedef struct {
-    vi pairs[STRETCH_BLOCKS * BLOCK_PAIRS][STRIPS];
-    span_scales scales[STRETCH_BLOCKS];
-    span spans[STRETCH_BLOCKS];
-    size_t span_count;
-} unpacked_stretch;
+    const term_run *runs;
+    uint32_t stride, count;
+} term_list;
 
-ALWAYS_INLINE void add_tile(uint32_t tokens, const unpacked_stretch *weights, const input_stretch *inputs, float *out) {
-    const size_t quad_share = tokens * sizeof *inputs / (STRETCH_BLOCKS * BLOCK_QUADS);
-    for (size_t i = 0; i < weights->span_count; i++) {
-        span part = weights->spans[i];
-        size_t first = part.first % STRETCH_BLOCKS * BLOCK_QUADS, end = first + (part.end - part.first) * BLOCK_QUADS;
-        vi sums[INTEGER_TILE][STRIPS];
-        UNROLLED for (size_t t = 0; t < tokens; t++) {
-            memset(sums[t], 0, sizeof sums[t]);
-        }
-        for (size_t quad = first; quad < end; quad++) {
-            /* The next tile's inputs, which follow these, are fetched at the pace at which these are used. */
-            prefetch_range((const uint8_t *)(inputs + tokens) + quad * quad_share, quad_share);
-            UNROLLED for (size_t odd = 0; odd < 2; odd++) {
-                size_t pair = 2 * quad + odd;
-                UNROLLED for (size_t t = 0; t < tokens; t++) {
-                    vi both = vi_all_pairs(inputs[t].codes + 2 * pair);
-                    UNROLLED for (size_t s = 0; s < STRIPS; s++) {
-                        sums[t][s] = add_products(sums[t][s], weights->pairs[pair][s], both);
-                    }
-                }
+ALWAYS_INLINE const term_run *terms_of_span(term_list terms, span part) {
+    return terms.runs + (size_t)(part.first / RUN_BLOCKS) * terms.stride;
+}
+
+/* For an even number of terms. */
+ALWAYS_INLINE void stream_panels(code_format format, const matrix_view *matrix, row_range panels, term_list terms,
+                                 float *out) {
+    for (uint32_t index = panels.first; index < panels.end; index++, out += PANEL_ROWS) {
+        panel_view panel;
+        open_panel(matrix, index, &panel);
+        for (span part = {0}; part.end < matrix->layout->blocks;) {
+            part = span_after(matrix->layout, part);
+            strip_scales scales[STRIPS];
+            load_scales(matrix, &panel, part.group, scales);
+            const uint8_t *ahead = panel.scales + stream_offset(matrix->layout, part) + PREFETCH_BYTES;
+            prefetch_range(ahead, LINE_BYTES);
+            tile at = {format,
+                       STREAM_TILE_TERMS,
+                       STRIPS,
+                       matrix->table,
+                       panel.codes + (size_t)part.first * format.bits * LINE_BYTES,
+                       scales,
+                       terms_of_span(terms, part),
+                       part,
+                       out,
+                       ahead + matrix->layout->group_bytes};
+            for (uint32_t tiles = terms.count / STREAM_TILE_TERMS; tiles; tiles--) {
+                add_tile(at);
+                at.inputs += at.terms;
+                at.out += at.terms * BAND_ROWS;
             }
-        }
-        UNROLLED for (size_t t = 0; t < tokens; t++) {
-            add_span(sums[t], &weights->scales[i], &inputs[t], part, out + t * PANEL_ROWS);
+            at.terms = 2;
+            if (terms.count % STREAM_TILE_TERMS) add_tile(at);
         }
     }
 }
 
-__attribute__((noinline)) static void add_tiles(const unpacked_stretch *weights, const input_stretch *inputs,
-                                                size_t count, float *out) {
-    for (size_t t = 0; t < count; t += INTEGER_TILE) {
-        WITH_CONSTANT(tokens, MIN_OF(INTEGER_TILE, count - t), INTEGER_TILE,
-                      add_tile(tokens, weights, inputs + t, out + t * PANEL_ROWS))
+/* One span of the panels of a band. */
+typedef struct {
+    alignas(LINE_BYTES) uint8_t codes[BAND_PANELS][UNPACKED_PANEL_BYTES];
+    strip_scales scales[BAND_PANELS * STRIPS];
+    const uint8_t *ahead[BAND_PANELS]; /* what to fetch while these are in use */
+    size_t panels, packed_bytes;
+    span part;
+} unpacked_span;
+
+ALWAYS_INLINE void add_tiles_in_form(term_form form, const unpacked_span *weights, term_list terms, float *out) {
+    const code_format format = {8, .is_unpacked = true, .form = form};
+    const uint32_t most = TILE_TERMS - (form == FOR_WIDE_WEIGHTS); /* short chains need their totals in registers */
+    const term_run *inputs = terms_of_span(terms, weights->part);
+    size_t share = DIV_UP(weights->packed_bytes / LINE_BYTES * most, terms.count) * LINE_BYTES, fetched = 0;
+    for (size_t t = 0; t < terms.count; t += most, fetched += share) {
+        UNROLLED for (size_t at = 0; at < most * sizeof *inputs; at += LINE_BYTES) {
+            __builtin_prefetch((const char *)(inputs + t + 2 * most) + at);
+        }
+        for (size_t p = 0; p < weights->panels; p++)
+            for (size_t at = fetched; at < MIN_OF(fetched + share, weights->packed_bytes); at += LINE_BYTES)
+                prefetch_range(weights->ahead[p] + at, LINE_BYTES);
+        for (size_t p = 0; p < weights->panels; p += TILE_PANELS) {
+            WITH_CONSTANT(
+                count, MIN_OF(most, terms.count - t), most,
+                add_tile((tile){format, count, TILE_STRIPS, .codes = weights->codes[p], weights->scales + p * STRIPS,
+                                inputs + t, weights->part, out + t * BAND_ROWS + p * PANEL_ROWS, NULL}))
+        }
     }
 }
 
-ALWAYS_INLINE void multiply_unpacking(uint32_t bits, const short_table *table, const panel_view *panel,
-                                      const matrix_input *input, float *out) {
-    const uint8_t *block = panel->codes;
-    unpacked_stretch weights;
-    span part = {0};
-    for (const input_stretch *inputs = input->stretches; part.end < panel->layout->blocks; inputs += input->tokens) {
-        size_t first = part.end, blocks = MIN_OF(STRETCH_BLOCKS, panel->layout->blocks - first);
-        for (weights.span_count = 0; part.end < first + blocks; weights.span_count++) {
-            weights.spans[weights.span_count] = part = span_after(panel->layout, part);
-            weights.scales[weights.span_count] = load_scales(panel, part.group);
-        }
-        for (size_t b = 0; b < blocks; b++, block += bits * LINE_BYTES) {
-            prefetch_range(block + STRETCH_BLOCKS * bits * LINE_BYTES, bits * LINE_BYTES);
-            UNROLLED for (uint32_t i = 0; i < BLOCK_QUADS; i++) {
-                UNROLLED for (size_t s = 0; s < STRIPS; s++) {
-                    quad_pairs quad = load_quad(bits, table, block, i, s);
-                    weights.pairs[b * BLOCK_PAIRS + 2 * i][s] = quad.pairs[0];
-                    weights.pairs[b * BLOCK_PAIRS + 2 * i + 1][s] = quad.pairs[1];
-                }
-            }
-        }
-        add_tiles(&weights, inputs, input->tokens, out);
-    }
-}
-
-ALWAYS_INLINE void multiply_codes(uint32_t bits, const short_table *table, const panel_view *panel,
-                                  const matrix_input *input, float *out) {
-    if (input->tokens >= MIN_TOKENS_TO_UNPACK)
-        multiply_unpacking(bits, table, panel, input, out);
+__attribute__((noinline)) static void add_tiles(term_form form, const unpacked_span *weights, term_list terms,
+                                                float *out) {
+    if (SHORT_SUMS && form == FOR_WIDE_WEIGHTS)
+        add_tiles_in_form(FOR_WIDE_WEIGHTS, weights, terms, out);
     else
-        for (size_t t = 0; t < input->tokens; t++)
-            multiply_streaming(bits, table, panel, input, t, out + t * PANEL_ROWS);
+        add_tiles_in_form(FOR_NARROW_WEIGHTS, weights, terms, out);
 }
 
-/* Returns the step. One that is not finite carries a damaged table into the result. */
-ALWAYS_INLINE float round_table(const float entries[TABLE_ENTRIES], short_table *table) {
-    vf peaks = {0}, poison = {0};
-    for (size_t i = 0; i < TABLE_ENTRIES; i += LANES) {
-        peaks = vf_max(peaks, vf_abs(vf_load(entries + i)));
-        poison += vf_load(entries + i) * 0;
+/* A tile that reaches past the last panel repeats it, into rows of `out` that nobody reads. */
+ALWAYS_INLINE void unpack_panels(code_format format, const matrix_view *matrix, row_range range, term_list terms,
+                                 float *out) {
+    const size_t block_bytes = format.bits * LINE_BYTES;
+    const size_t next_band = (range.end - range.first) * matrix->layout->panel_bytes;
+    unpacked_span weights;
+    panel_view panels[BAND_PANELS];
+    weights.panels = ROUND_UP(range.end - range.first, TILE_PANELS);
+    for (uint32_t p = 0; p < weights.panels; p++)
+        open_panel(matrix, MIN_OF(range.first + p, range.end - 1), &panels[p]);
+    for (span part = {0}; part.end < matrix->layout->blocks;) {
+        weights.part = part = span_after(matrix->layout, part);
+        weights.packed_bytes = (part.end - part.first) * block_bytes + LINE_BYTES;
+        for (size_t p = 0; p < weights.panels; p++) {
+            load_scales(matrix, &panels[p], part.group, weights.scales + p * STRIPS);
+            weights.ahead[p] = panels[p].scales + stream_offset(matrix->layout, part) + next_band;
+            uint8_t *to = weights.codes[p];
+            for (size_t b = part.first; b < part.end; b++, to += UNPACKED_BLOCK_BYTES) {
+                UNROLLED for (uint32_t quad = 0; quad < BLOCK_QUADS; quad++) {
+                    UNROLLED for (size_t at = 0; at < LINE_BYTES; at += VECTOR_BYTES) {
+                        vu bytes = load_quad(format, matrix->table, panels[p].codes + b * block_bytes + at, quad);
+                        vf_store(to + quad * LINE_BYTES + at, (vf)bytes);
+                    }
+                }
+            }
+        }
+        add_tiles(format.form, &weights, terms, out);
     }
-    float peak = MAX_OF(vf_largest(peaks), 0x1p-100F);
-#pragma omp simd
-    for (size_t i = 0; i < TABLE_ENTRIES; i++) {
-        uint32_t level = bits_of_float(entries[i] * (MAX_LEVEL / peak) + ROUNDING_SHIFTER);
-        table->entries[i] = (int16_t)level;
-        table->low_bytes[i] = (uint8_t)level;
-        table->high_bytes[i] = (uint8_t)(level >> 8);
-    }
-    return peak / MAX_LEVEL + vf_sum(poison);
 }
 
-static void multiply_integers(const cpu_matrix *matrix, uint32_t index, const matrix_input *input, float *out) {
-    const matrix_layout *layout = matrix->layout;
-    const uint8_t *start = matrix->data + panel_offset(layout, index);
-    panel_view panel = {layout, matrix->data, start, start + layout->scale_bytes, index * PANEL_ROWS, 0, 1};
-    if (layout->encoding.codes == CODES_TABLE) {
-        short_table table;
-        panel.step = round_table((const void *)matrix->data, &table);
-        multiply_codes(TABLE_BITS, &table, &panel, input, out);
-        return;
+ALWAYS_INLINE void add_codes(uint32_t bits, bool has_table, const matrix_view *matrix, row_range panels,
+                             term_list terms, float *out) {
+    const encoding stored = {.codes = has_table ? CODES_TABLE : CODES_UNIFORM, .bits = bits};
+    const code_format format = {bits, has_table, .form = form_for(NARROW_BITS, stored)};
+    if (terms.count % 2 || terms.count > MAX_STREAMED_TERMS)
+        unpack_panels(format, matrix, panels, terms, out);
+    else
+        stream_panels(format, matrix, panels, terms, out);
+}
+
+__attribute__((noinline)) static void add_table_codes(const cpu_matrix *matrix, const byte_table *table,
+                                                      row_range panels, term_list terms, float *out) {
+    matrix_view view = view_of_table(matrix, table);
+    add_codes(TABLE_BITS, true, &view, panels, terms, out);
+}
+
+static void multiply_integers(const cpu_matrix *matrix, row_range panels, const matrix_input *input, float *out) {
+    encoding stored = matrix->layout->encoding;
+    term_list terms = {input->runs[form_for(NARROW_BITS, stored)], term_count(input), term_count(input)};
+    if (stored.codes == CODES_TABLE) {
+        add_table_codes(matrix, &matrix->table, panels, terms, out);
+        terms.count = input->tokens; /* the product of two rests is too small to matter */
+        if (matrix->table_rest.step != 0) add_table_codes(matrix, &matrix->table_rest, panels, terms, out);
+    } else {
+        matrix_view view = view_of_grid(matrix);
+        WITH_CONSTANT(bits, stored.bits, 8, add_codes(bits, false, &view, panels, terms, out))
     }
-    panel.base = (float)-(1 << (layout->encoding.bits - 1));
-    WITH_CONSTANT(bits, layout->encoding.bits, 8, multiply_codes(bits, NULL, &panel, input, out))
+    for (uint32_t token = 0; token < input->tokens; token++) {
+        size_t second = second_term(input, token);
+        for (size_t i = 0; second && i < BAND_ROWS; i += LANES) {
+            float *sum = out + token * BAND_ROWS + i;
+            vf_store(sum, vf_load(sum) + vf_load(out + second * BAND_ROWS + i));
+        }
+    }
 }

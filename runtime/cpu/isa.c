@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 
 size_t cpu_kernel_sets(const cpu_kernels *sets[MAX_KERNEL_SETS]) {
     size_t count = 0;
@@ -11,6 +12,8 @@ size_t cpu_kernel_sets(const cpu_kernels *sets[MAX_KERNEL_SETS]) {
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
         sets[count++] = &avx512_kernels;
     if (has_avx2) sets[count++] = &avx2_kernels;
+#elif defined(__aarch64__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets[count++] = &neon_dot_kernels;
 #endif
     sets[count++] = &portable_kernels;
     return count;
@@ -22,8 +25,8 @@ const cpu_kernels *cpu_choose_kernels(qerror *err) {
     const char *wanted = getenv("QRUN_ISA");
     for (size_t i = 0; i < count; i++)
         if (!wanted || !*wanted || strcmp(wanted, sets[i]->math.name) == 0) return sets[i];
-    error_set(err, "QRUN_ISA is \"%s\"; expected avx512, avx2 or portable, and on this CPU at most %s", wanted,
-              sets[0]->math.name);
+    error_set(err, "QRUN_ISA is \"%s\"; expected avx512, avx2, neon-dot or portable, and on this CPU at most %s",
+              wanted, sets[0]->math.name);
     return NULL;
 }
 

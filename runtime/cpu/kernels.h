@@ -1,47 +1,71 @@
 /* The CPU's kernels: one source, compiled once for each instruction set. They neither allocate nor start threads.
  *
- * Quantized weights meet inputs that are rounded to 16 bits. Eight would multiply faster, but are too coarse for real
- * models (docs/performance.md). */
+ * Quantized weights are multiplied as bytes, by inputs that are rounded to bytes too. One rounding is a term. A coarse
+ * row has one term; a fine row has a second, which holds what the first one left (docs/performance.md). */
 #pragma once
 
-#include "format/decoder.h"
+#include "common/memory.h"
+#include "runtime/cpu/byte_table.h"
 #include "runtime/host_math.h"
 
 #include <stdalign.h>
 
 enum {
-    RUN_BLOCKS = 4,      /* of an input that share a scale, and whose products are summed as integers */
-    STRETCH_BLOCKS = 16, /* of a panel that fit the first cache once unpacked */
-    STRETCH_COLUMNS = STRETCH_BLOCKS * BLOCK_COLUMNS,
-    MAX_LEVEL = 4095, /* the largest integer that stands for a weight */
-    PAGE_POSITIONS = 64,
-    HEAD_ALIGNMENT = 32,
-    MAX_ATTENTION_ROWS = 16,
+    RUN_BLOCKS = 4, /* of a term, whose products are summed as integers */
+    RUN_COLUMNS = RUN_BLOCKS * BLOCK_COLUMNS,
+    MAX_RUN_CHAINS = 2 * RUN_BLOCKS,
+    BAND_PANELS = 4, /* that share one read of the input */
+    BAND_ROWS = BAND_PANELS * PANEL_ROWS,
 };
 
-/* One token's input over one stretch. */
+/* One term over one run. A chain is a block of it, or half of one. A value is code * its chain's factor * scale. */
 typedef struct {
-    alignas(LINE_BYTES) int16_t codes[STRETCH_COLUMNS]; /* each quad in the order 0, 2, 1, 3 */
-    float scales[STRETCH_BLOCKS / RUN_BLOCKS];
-    float sums[STRETCH_BLOCKS]; /* of the rounded input from the start of a run to the end of each block */
-} input_stretch;
+    alignas(LINE_BYTES) int8_t codes[RUN_COLUMNS];
+    int32_t factors[MAX_RUN_CHAINS];
+    float scale;
+    float sums[RUN_BLOCKS + 1]; /* of the values before each block */
+} term_run;
+
+/* Where products are summed in 16 bits, wide weights need terms with shorter chains than narrow ones do. */
+typedef enum { FOR_NARROW_WEIGHTS, FOR_WIDE_WEIGHTS, TERM_FORMS } term_form;
 
 /* The input of a projection, in the forms that its matrices need. */
 typedef struct {
     uint32_t tokens;
+    row_range coarse;
     const float *column_scales; /* the matrix's, or NULL */
     float *floats;              /* [tokens, stride], zero past the last column */
     size_t stride;
-    input_stretch *stretches; /* [stretch, tokens] */
+    term_run *runs[TERM_FORMS]; /* [run, term], or NULL. The first terms of all tokens precede the second ones. */
 } matrix_input;
+
+static inline uint32_t term_count(const matrix_input *input) {
+    return 2 * input->tokens - (input->coarse.end - input->coarse.first);
+}
+
+/* 0 for a coarse row. */
+static inline uint32_t second_term(const matrix_input *input, uint32_t token) {
+    if (token < input->coarse.first) return input->tokens + token;
+    return token < input->coarse.end ? 0 : term_count(input) - (input->tokens - token);
+}
 
 typedef struct {
     const matrix_layout *layout;
     const uint8_t *data;
+    byte_table table, table_rest; /* for CODES_TABLE; the rest is left out if its step is 0 */
 } cpu_matrix;
 
-/* One head of one layer in a cache made of pages. At `offset` in each page lie its keys, as [head_size,
- * PAGE_POSITIONS], and then its values, as [PAGE_POSITIONS, value_stride()]. */
+enum {
+    PAGE_POSITIONS = 64,
+    SLICE_PAGES = 4,
+    SLICE_POSITIONS = SLICE_PAGES * PAGE_POSITIONS, /* that get a softmax of their own, so that threads can share */
+    HEAD_ALIGNMENT = 32,
+    MAX_ATTENTION_ROWS = 24,
+};
+
+/* One head of one cache, which is made of pages. At `offset` in each page lie its keys, as [head_size, PAGE_POSITIONS],
+ * and then its values, as [PAGE_POSITIONS, value_stride()]. Under CACHE_INT8 the keys' and the values' scales follow.
+ */
 typedef struct {
     uint8_t *const *pages;
     size_t offset;
@@ -50,34 +74,55 @@ typedef struct {
 } cached_head;
 
 static inline size_t value_stride(uint32_t head_size) {
-    return (head_size + HEAD_ALIGNMENT - 1) / HEAD_ALIGNMENT * HEAD_ALIGNMENT;
+    return ROUND_UP(head_size, HEAD_ALIGNMENT);
 }
 
-static inline size_t cache_element_bytes(cache_kind kind) {
-    return kind == CACHE_F32 ? sizeof(float) : sizeof(uint16_t);
+static inline size_t page_scale_offset(uint32_t head_size, cache_kind kind) {
+    return (head_size + value_stride(head_size)) * PAGE_POSITIONS * cache_element_bytes(kind);
 }
 
+static inline size_t head_page_bytes(uint32_t head_size, cache_kind kind) {
+    return page_scale_offset(head_size, kind) + (kind == CACHE_INT8 ? sizeof(float[2][PAGE_POSITIONS]) : 0);
+}
+
+/* Queries that read the same cached head. */
 typedef struct {
-    const float *query; /* already scaled */
-    float *out;
-    uint32_t visible; /* the positions that it attends to */
-} attention_row;
+    alignas(LINE_BYTES) float queries[MAX_ATTENTION_ROWS][MAX_HEAD_SIZE]; /* already scaled */
+    uint32_t visible[MAX_ATTENTION_ROWS]; /* the positions that each attends to, in rising order */
+    uint32_t count;
+} attention_rows;
+
+/* One row's attention over some positions is a partial: value_stride() weighted sums, and then these. */
+enum { PARTIAL_PEAK, PARTIAL_WEIGHT, PARTIAL_EXTRAS = LINE_BYTES / sizeof(float) };
+
+static inline size_t partial_floats(uint32_t head_size) {
+    return value_stride(head_size) + PARTIAL_EXTRAS;
+}
 
 typedef struct {
     host_math math;
+    uint32_t narrow_bits; /* the most that narrow weights have */
 
-    /* Copies a row of `columns`, normalized or scaled as its matrices ask, to input->floats, and rounds it if `round`
-     * is set. */
-    void (*prepare)(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns, bool round,
+    /* Copies a row of `columns`, normalized or scaled as its matrices ask, to input->floats, and rounds it to terms. */
+    void (*prepare)(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns,
                     const matrix_input *input, uint32_t token);
-    /* out[token][16] = one panel's rows times each token's input. */
-    void (*multiply)(const cpu_matrix *matrix, uint32_t panel, const matrix_input *input, float *out);
+    /* out[token][BAND_ROWS] = the rows of up to BAND_PANELS panels times each token's input. `out` has room for a row
+     * for each term. A token's result does not depend on the others. */
+    void (*multiply)(const cpu_matrix *matrix, row_range panels, const matrix_input *input, float *out);
     /* values = activation(values), times `factors` unless that is NULL. `count` is a multiple of 16. */
     void (*activate)(activation function, float *values, const float *factors, size_t count);
 
+    /* Turns a head by RoPE and multiplies it by `scale`. `angles` are the cosines and then the sines. */
+    void (*turn)(const decoder_shape *shape, const float *angles, float scale, const float *head, float *out);
     void (*remember)(const cached_head *head, uint32_t position, const float *key, const float *value);
-    /* At most MAX_ATTENTION_ROWS rows, in order of `visible`. */
-    void (*attend)(const cached_head *head, const attention_row *rows, uint32_t count);
+    /* Writes each row's partial over one slice. */
+    void (*attend)(const cached_head *head, const attention_rows *rows, uint32_t slice, float *partials);
+    /* Adds the partials of a later slice to those of the ones before. */
+    void (*merge)(uint32_t head_size, uint32_t rows, const float *later, float *partials);
 } cpu_kernels;
 
-extern const cpu_kernels portable_kernels, avx2_kernels, avx512_kernels;
+static inline term_form form_for(uint32_t narrow_bits, encoding stored) {
+    return (stored.codes == CODES_TABLE ? 8 : stored.bits) > narrow_bits ? FOR_WIDE_WEIGHTS : FOR_NARROW_WEIGHTS;
+}
+
+extern const cpu_kernels portable_kernels, avx2_kernels, avx512_kernels, neon_dot_kernels;

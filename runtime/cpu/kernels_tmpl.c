@@ -3,14 +3,38 @@
 #include "runtime/cpu/floats_tmpl.h"
 #include "runtime/cpu/integers_tmpl.h"
 #include "runtime/cpu/rows_tmpl.h"
+#include "runtime/cpu/terms_tmpl.h"
 
-static void multiply(const cpu_matrix *matrix, uint32_t panel, const matrix_input *input, float *out) {
-    memset(out, 0, (size_t)input->tokens * PANEL_ROWS * sizeof *out);
-    if (encoding_is_float(matrix->layout->encoding))
-        multiply_floats(matrix, panel, input, out);
+static void prepare(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns,
+                    const matrix_input *input, uint32_t token) {
+    float *values = input->floats + token * input->stride;
+    if (what->norm_gain)
+        normalize(shape, what, row, columns, values);
     else
-        multiply_integers(matrix, panel, input, out);
+        memcpy(values, row, columns * sizeof *row);
+    if (input->column_scales) {
+#pragma omp simd
+        for (size_t i = 0; i < columns; i++)
+            values[i] *= input->column_scales[i];
+    }
+    memset(values + columns, 0, (ROUND_UP(columns, BLOCK_COLUMNS) - columns) * sizeof *values);
+    round_to_terms(input, token, DIV_UP(columns, BLOCK_COLUMNS));
+}
+
+static void multiply(const cpu_matrix *matrix, row_range panels, const matrix_input *input, float *out) {
+    bool is_float = encoding_is_float(matrix->layout->encoding);
+    memset(out, 0, (is_float ? input->tokens : term_count(input)) * sizeof(float[BAND_ROWS]));
+    (is_float ? multiply_floats : multiply_integers)(matrix, panels, input, out);
 }
 
 const cpu_kernels KERNELS = {
-    {KERNELS_NAME, add_panel_products, normalize, sum_softmax}, prepare, multiply, activate, remember, attend};
+    .math = {KERNELS_NAME, add_panel_products, normalize, sum_softmax},
+    .narrow_bits = NARROW_BITS,
+    .prepare = prepare,
+    .multiply = multiply,
+    .activate = activate,
+    .turn = turn,
+    .remember = remember,
+    .attend = attend,
+    .merge = merge,
+};

@@ -1,13 +1,9 @@
-/* Kernels that work along one token's row: norms, rounding to 16 bits, activation functions, softmax. */
+/* Kernels that work along one token's row: norms, activation functions, softmax. */
 #pragma once
 
 #include "runtime/cpu/common_tmpl.h"
 
-#include <float.h>
 #include <math.h>
-
-/* The most that the magnitudes of a run's codes may add up to, so that no sum of products overflows. */
-enum { MAX_CODE_TOTAL = INT32_MAX / MAX_LEVEL - RUN_BLOCKS * BLOCK_COLUMNS };
 
 static void normalize(const decoder_shape *shape, const projection *what, const float *restrict row, uint32_t columns,
                       float *restrict out) {
@@ -30,49 +26,6 @@ static void normalize(const decoder_shape *shape, const projection *what, const 
 #pragma omp simd
     for (size_t i = 0; i < columns; i++)
         out[i] += bias[i];
-}
-
-/* A value that is not finite makes the scale so too, which carries it into the result. */
-static void round_run(const float *values, size_t blocks, int16_t *codes, float *scale, float *sums) {
-    vf peaks = {0}, magnitudes = {0};
-    for (size_t i = 0; i < blocks * BLOCK_COLUMNS; i += LANES) {
-        peaks = vf_max(peaks, vf_abs(vf_load(values + i)));
-        magnitudes += vf_abs(vf_load(values + i));
-    }
-    *scale = MAX_OF(vf_largest(peaks) / INT16_MAX, vf_sum(magnitudes) / (float)MAX_CODE_TOTAL);
-    float inverse = *scale < FLT_MIN ? 0 : 1 / *scale;
-    vi total = {0};
-    for (size_t block = 0; block < blocks; block++) {
-        UNROLLED for (size_t i = 0; i < BLOCK_COLUMNS; i += 2 * LANES) {
-            const float *from = values + block * BLOCK_COLUMNS + i;
-            vi first = vi_round(vf_load(from) * inverse), second = vi_round(vf_load(from + LANES) * inverse);
-            store_quads(codes + block * BLOCK_COLUMNS + i, first, second);
-            total = (vi)((vu)total + (vu)first + (vu)second);
-        }
-        sums[block] = vf_sum(vf_from_vi(total)) * *scale;
-    }
-}
-
-static void prepare(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns, bool round,
-                    const matrix_input *input, uint32_t token) {
-    float *values = input->floats + token * input->stride;
-    size_t blocks = DIV_UP(columns, BLOCK_COLUMNS);
-    if (what->norm_gain)
-        normalize(shape, what, row, columns, values);
-    else
-        memcpy(values, row, columns * sizeof *row);
-    if (input->column_scales) {
-#pragma omp simd
-        for (size_t i = 0; i < columns; i++)
-            values[i] *= input->column_scales[i];
-    }
-    memset(values + columns, 0, (blocks * BLOCK_COLUMNS - columns) * sizeof *values);
-    for (size_t first = 0; round && first < blocks; first += RUN_BLOCKS) {
-        input_stretch *out = &input->stretches[first / STRETCH_BLOCKS * input->tokens + token];
-        size_t b = first % STRETCH_BLOCKS;
-        round_run(values + first * BLOCK_COLUMNS, MIN_OF(RUN_BLOCKS, blocks - first), out->codes + b * BLOCK_COLUMNS,
-                  &out->scales[b / RUN_BLOCKS], out->sums + b);
-    }
 }
 
 ALWAYS_INLINE vf activated(activation function, vf x) {
@@ -111,7 +64,7 @@ static softmax_sums sum_softmax(peaked_logits row, peaked_logits other, size_t c
     for (size_t first = 0; first < count; first += STRETCH) {
         vf weights = {0}, gaps = {0};
         for (size_t i = first; i < MIN_OF(first + STRETCH, count); i += LANES) {
-            vf below = load_below_peak(row, i, count), weight = vf_exp(below);
+            vf below = load_below_peak(row, i, count), weight = vf_exp_of_low(below);
             weights += weight;
             gaps += weight * (below - load_below_peak(other, i, count));
         }

@@ -2,11 +2,17 @@
  *
  * A simd_<isa>.h defines VECTOR_BYTES, includes this, and adds the rest:
  *   KERNELS, KERNELS_NAME              the table's symbol and its name
- *   INTEGER_TILE, FLOAT_TILE           the tokens whose sums fit in the registers
- *   vf_max, vf_from_f16, vf_to_f16     floats
- *   store_quads                        two vectors of 16-bit values as shorts, each four in the order 0, 2, 1, 3
- *   add_products                       adds to each lane its two shorts of one vector times those of another
- *   look_up                            replaces the bytes of each lane, which are below 16, by a table's shorts */
+ *   TILE_TERMS, TILE_PANELS            how many of each have their integer sums in the registers together
+ *   FLOAT_TILE                         the tokens whose float sums fit there
+ *   in_register                        stops the compiler from regrouping a chain of sums, which spills the products
+ *   vf_max, vf_fma                     the second is fused either always or never
+ *   vf_from_f16, vf_to_f16
+ *   load_bytes, store_bytes            signed bytes to a vector, and two vectors to bytes
+ *   look_up                            replaces each byte, which is below 16, by a table's
+ *   add_products                       adds to each lane its four weights times its four signed codes
+ *   times_factor                       a lane's sum times its chain's factor, in 32 bits
+ *   BYTE_BIAS                          0 if weights are unsigned; 128, by which they are lowered, if they are signed
+ *   SHORT_SUMS                         true if a lane holds two sums of 16 bits, each of two of the four products */
 #pragma once
 
 #include "common/half.h"
@@ -22,21 +28,6 @@ typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t half_lanes __attribute__((vector_size(2 * LANES)));
 typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
-
-/* A quad of each lane's row, as shorts: columns 0 and 2, then columns 1 and 3. */
-typedef struct {
-    vi pairs[2];
-} quad_pairs;
-
-/* Sixteen shorts, whole and as bytes. */
-typedef struct {
-    int16_t entries[16];
-    uint8_t low_bytes[16], high_bytes[16];
-} short_table;
-
-ALWAYS_INLINE quad_pairs split_bytes(vu quad) {
-    return (quad_pairs){{(vi)(quad & 0x00ff00ff), (vi)((shorts)quad >> 8)}};
-}
 
 ALWAYS_INLINE vf vf_load(const void *from) {
     vf value;
@@ -62,11 +53,11 @@ ALWAYS_INLINE vf vf_all(float value) {
     return value - (vf){0};
 }
 
-/* Two shorts, in every lane. */
-ALWAYS_INLINE vi vi_all_pairs(const int16_t *from) {
-    int32_t pair;
-    memcpy(&pair, from, sizeof pair);
-    return pair - (vi){0};
+/* Four bytes, in every lane. */
+ALWAYS_INLINE vi vi_all_words(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return word - (vi){0};
 }
 
 ALWAYS_INLINE vf vf_from_vi(vi value) {
@@ -79,6 +70,10 @@ ALWAYS_INLINE vf vf_select(vi mask, vf where_set, vf elsewhere) {
 
 ALWAYS_INLINE vf vf_abs(vf value) {
     return (vf)((vu)value & 0x7fffffff);
+}
+
+ALWAYS_INLINE vf vf_round(vf value) {
+    return value + ROUNDING_SHIFTER - ROUNDING_SHIFTER;
 }
 
 ALWAYS_INLINE vi vi_round(vf value) {
@@ -101,10 +96,9 @@ ALWAYS_INLINE float vf_sum(vf value) {
     return value[0];
 }
 
-/* e^x to about 2e-7, exactly 0 below -80 and no more than e^80. NaN passes. */
-ALWAYS_INLINE vf vf_exp(vf x) {
+/* e^x for x up to 80, to about 2e-7, and exactly 0 below -80. NaN passes. */
+ALWAYS_INLINE vf vf_exp_of_low(vf x) {
     vi vanishes = x < -80;
-    x = vf_select(x > 80, vf_all(80), x);
     vi exponent = vi_round(x * 1.44269504F);
     vf whole = vf_from_vi(exponent), rest = x - whole * 0.693359375F + whole * 2.12194440e-4F; /* ln 2, in two parts */
     vf series = vf_all(1.0F / 720);
@@ -113,4 +107,8 @@ ALWAYS_INLINE vf vf_exp(vf x) {
         series = series * rest + taylor[i];
     }
     return (vf)(~vanishes & (vi)(series * (vf)(((vu)exponent + 127) << 23)));
+}
+
+ALWAYS_INLINE vf vf_exp(vf x) {
+    return vf_exp_of_low(vf_select(x > 80, vf_all(80), x));
 }

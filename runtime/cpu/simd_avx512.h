@@ -13,10 +13,18 @@
 #endif
 #include AVX512_INTRINSICS
 
-enum { INTEGER_TILE = 12, FLOAT_TILE = 12 };
+enum { TILE_TERMS = 6, TILE_PANELS = 2, FLOAT_TILE = 12, BYTE_BIAS = 0, SHORT_SUMS = 0 };
+
+ALWAYS_INLINE vi in_register(vi value) {
+    return value;
+}
 
 ALWAYS_INLINE vf vf_max(vf a, vf b) {
     return (vf)_mm512_max_ps((__m512)a, (__m512)b);
+}
+
+ALWAYS_INLINE vf vf_fma(vf a, vf b, vf sum) {
+    return (vf)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)sum);
 }
 
 ALWAYS_INLINE vf vf_from_f16(half_lanes halves) {
@@ -27,19 +35,23 @@ ALWAYS_INLINE half_lanes vf_to_f16(vf value) {
     return (half_lanes)_mm512_cvtps_ph((__m512)value, _MM_FROUND_TO_NEAREST_INT);
 }
 
-ALWAYS_INLINE void store_quads(int16_t *to, vi first, vi second) {
-    static const uint16_t low_halves[] = {0,  4,  2,  6,  8,  12, 10, 14, 16, 20, 18, 22, 24, 28, 26, 30,
-                                          32, 36, 34, 38, 40, 44, 42, 46, 48, 52, 50, 54, 56, 60, 58, 62};
-    vf_store(to, (vf)_mm512_permutex2var_epi16((__m512i)first, (__m512i)vu_load(low_halves), (__m512i)second));
+ALWAYS_INLINE vi load_bytes(const int8_t *from) {
+    return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));
 }
 
-ALWAYS_INLINE vi add_products(vi sums, vi a, vi b) {
-    return (vi)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+ALWAYS_INLINE void store_bytes(int8_t *to, vi first, vi second) {
+    _mm_storeu_si128((void *)to, _mm512_cvtsepi32_epi8((__m512i)first));
+    _mm_storeu_si128((void *)(to + LANES), _mm512_cvtsepi32_epi8((__m512i)second));
 }
 
-ALWAYS_INLINE quad_pairs look_up(const short_table *table, vu quad) {
-    quad_pairs codes = split_bytes(quad);
-    __m512i entries = (__m512i)vu_load(table); /* its second half is never indexed */
-    return (quad_pairs){{(vi)_mm512_permutexvar_epi16((__m512i)codes.pairs[0], entries),
-                         (vi)_mm512_permutexvar_epi16((__m512i)codes.pairs[1], entries)}};
+ALWAYS_INLINE vu look_up(vu table, vu codes) {
+    return (vu)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+}
+
+ALWAYS_INLINE vi add_products(vi sums, vu weights, vi codes) {
+    return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)codes);
+}
+
+ALWAYS_INLINE vi times_factor(vi sums, vi factors) {
+    return (vi)((vu)sums * (vu)factors);
 }

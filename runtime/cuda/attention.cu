@@ -40,20 +40,21 @@ static DEVICE float *partial_of(const attention_plan &plan, size_t output_head, 
 }
 
 /* Starts to copy one head of the positions from `first` on, up to a tile of them or to `end`. */
-template <typename Cache>
 static DEVICE void request_tile(const attention_plan &plan, uint32_t head, uint32_t first, uint32_t end,
                                 uint8_t *tile) {
-    constexpr uint32_t COPY_ELEMENTS = COPY_BYTES / sizeof(typename Cache::element), SHARERS = 8;
+    constexpr uint32_t SHARERS = 8;
     for (uint32_t p = threadIdx.x / SHARERS; p < TILE_POSITIONS && first + p < end; p += blockDim.x / SHARERS) {
-        auto from = cached_head<Cache>(plan.job, first + p, head);
-        for (uint32_t i = threadIdx.x % SHARERS; i * COPY_ELEMENTS < plan.job.padded_head_size; i += SHARERS)
-            copy_async(tile + p * plan.pitch + i * COPY_BYTES, from + i * COPY_ELEMENTS);
+        const uint8_t *from = cached_head(plan.job, first + p, head);
+        for (uint32_t i = threadIdx.x % SHARERS; i * COPY_BYTES < plan.job.head_bytes; i += SHARERS)
+            copy_async(tile + p * plan.pitch + i * COPY_BYTES, from + i * COPY_BYTES);
     }
     commit_copies();
 }
 
 template <typename Cache, uint32_t ROWS>
-static DEVICE void score_key(const uint8_t *key, const float *queries, uint32_t padded_size, float (&scores)[ROWS]) {
+static DEVICE void score_key(const attention_job &job, const uint8_t *key, const float *queries,
+                             float (&scores)[ROWS]) {
+    uint32_t padded_size = job.padded_head_size;
     for (uint32_t i = 0; i < padded_size; i += HEAD_ALIGNMENT) {
         float4 quads[2];
         Cache::load_eight(reinterpret_cast<const typename Cache::element *>(key) + i, quads);
@@ -63,6 +64,9 @@ static DEVICE void score_key(const uint8_t *key, const float *queries, uint32_t 
             scores[r] += dot_quads(quads[1], load<float4>(query + 4), dot_quads(quads[0], load<float4>(query), 0));
         }
     }
+#pragma unroll
+    for (uint32_t r = 0; r < ROWS; r++)
+        scores[r] *= head_scale<Cache>(job, key);
 }
 
 /* Takes in a tile's scores, one from each lane, and returns the weight of this lane's position. */
@@ -91,6 +95,8 @@ static DEVICE void add_values(const attention_plan &plan, const uint8_t *tile, u
         for (uint32_t p = 0; p < positions; p++) {
             auto head = reinterpret_cast<const typename Cache::element *>(tile + p * plan.pitch);
             float2 value = Cache::load_two(head + element);
+            float scale = head_scale<Cache>(plan.job, tile + p * plan.pitch);
+            value = {value.x * scale, value.y * scale};
             position_weights<ROWS> weight = weights[p];
 #pragma unroll
             for (uint32_t r = 0; r < ROWS; r++) {
@@ -138,7 +144,7 @@ static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, ROWS == 1 ?
         reinterpret_cast<float *>(values + TILE_POSITIONS * plan.pitch) + warp_index() * ROWS * (TILE_POSITIONS + size);
     auto weights = reinterpret_cast<position_weights<ROWS> *>(mine);
     float *queries = mine + ROWS * TILE_POSITIONS;
-    request_tile<Cache>(plan, kv_head, begin, end, keys);
+    request_tile(plan, kv_head, begin, end, keys);
 
     running_row rows[ROWS];
     uint32_t limits[ROWS];
@@ -158,10 +164,10 @@ static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, ROWS == 1 ?
         uint32_t positions = min(TILE_POSITIONS, end - first);
         await_copies<0>();
         __syncthreads();
-        request_tile<Cache>(plan, job.kv_heads + kv_head, first, end, values);
+        request_tile(plan, job.kv_heads + kv_head, first, end, values);
         if (has_rows) {
             float scores[ROWS] = {};
-            if (lane_index() < positions) score_key<Cache>(keys + lane_index() * plan.pitch, queries, size, scores);
+            if (lane_index() < positions) score_key<Cache>(job, keys + lane_index() * plan.pitch, queries, scores);
 #pragma unroll
             for (uint32_t r = 0; r < ROWS; r++)
                 weights[lane_index()].rows[r] =
@@ -169,7 +175,7 @@ static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, ROWS == 1 ?
         }
         await_copies<0>();
         __syncthreads();
-        request_tile<Cache>(plan, kv_head, first + TILE_POSITIONS, end, keys);
+        request_tile(plan, kv_head, first + TILE_POSITIONS, end, keys);
         if (has_rows) add_values<Cache>(plan, values, positions, weights, rows);
     }
 
@@ -211,7 +217,7 @@ static attention_launch plan_with(const cuda_queue *queue, const attention_job &
     uint32_t group = job.heads / job.kv_heads, row_warps = DIV_UP(job.tokens * group, ROWS);
 
     /* With an odd number of 16-byte pieces in the pitch, lanes that read a key each meet no bank conflict. */
-    uint32_t pitch = job.padded_head_size * (uint32_t)sizeof(typename Cache::element) | COPY_BYTES;
+    uint32_t pitch = job.head_bytes | COPY_BYTES;
     uint32_t tile_bytes = 2 * TILE_POSITIONS * pitch;
     uint32_t warp_bytes = ROWS * (TILE_POSITIONS + job.padded_head_size) * (uint32_t)sizeof(float);
     uint32_t warps = std::clamp(row_warps, MIN_WARPS, MAX_ATTENTION_WARPS);
@@ -226,11 +232,17 @@ static attention_launch plan_with(const cuda_queue *queue, const attention_job &
             attend<Cache, ROWS>};
 }
 
-static attention_launch plan_attention(const cuda_queue *queue, const attention_job &job) {
+template <typename Cache> static attention_launch plan_for(const cuda_queue *queue, const attention_job &job) {
     bool few_rows = job.tokens * (job.heads / job.kv_heads) <= 2 * MAX_ATTENTION_WARPS;
-    if (job.kind == CACHE_F16)
-        return few_rows ? plan_with<f16_cache, 1>(queue, job) : plan_with<f16_cache, PROMPT_ROWS>(queue, job);
-    return few_rows ? plan_with<f32_cache, 1>(queue, job) : plan_with<f32_cache, PROMPT_ROWS>(queue, job);
+    return few_rows ? plan_with<Cache, 1>(queue, job) : plan_with<Cache, PROMPT_ROWS>(queue, job);
+}
+
+static attention_launch plan_attention(const cuda_queue *queue, const attention_job &job) {
+    switch (job.kind) {
+    case CACHE_F16: return plan_for<f16_cache>(queue, job);
+    case CACHE_F32: return plan_for<f32_cache>(queue, job);
+    default: return plan_for<int8_cache>(queue, job);
+    }
 }
 
 size_t attention_partial_bytes(const cuda_queue *queue, const attention_job *job) {

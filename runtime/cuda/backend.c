@@ -13,19 +13,21 @@ enum {
     BLAS_TOKENS = 64,
 };
 
+#define GUESS_COST 0.05 /* an estimate: eight tokens share one pass of the fused kernel over the weights */
+
 typedef struct {
     backend base;
     backend_config config;
     gpu device;
     gpu_weights weights;
     gpu_buffer batch, rope_frequencies, partials;
-    gpu_buffer *caches; /* one a layer */
+    gpu_buffer *caches;
     gpu_buffer *allocations;
     size_t allocation_count, allocation_capacity;
     blas_route *blas;
     bool blas_tried;
-    uint32_t tokens, position; /* of the batch */
-    bool failed;               /* after which operations do nothing */
+    uint32_t tokens, position, sequences; /* of the batch */
+    bool failed;                          /* after which operations do nothing */
     qerror error;
 } cuda_backend;
 
@@ -64,12 +66,13 @@ static void cuda_download(backend *self, float *host, const float *from, size_t 
 
 static void cuda_begin(backend *self, const token_batch *batch) {
     cuda_backend *cuda = cuda_of(self);
-    assert(batch->count <= MAX_BATCH && batch->position + batch->count <= cuda->config.context);
+    assert(batch_rows(batch) <= MAX_BATCH && batch->position + batch->count <= cuda->config.context);
     cuda->tokens = batch->count;
     cuda->position = batch->position;
+    cuda->sequences = batch->sequences;
     device_batch staged;
     staged.position = batch->position;
-    size_t token_bytes = batch->count * sizeof *batch->tokens;
+    size_t token_bytes = batch_rows(batch) * sizeof *batch->tokens;
     memcpy(staged.tokens, batch->tokens, token_bytes);
     copy(cuda, cuda->batch.data, &staged, offsetof(device_batch, tokens) + token_bytes, cudaMemcpyHostToDevice);
 }
@@ -77,7 +80,7 @@ static void cuda_begin(backend *self, const token_batch *batch) {
 static void cuda_embed(backend *self, const qtensor *tokens, const qtensor *positions, float *out) {
     cuda_backend *cuda = cuda_of(self);
     if (cuda->failed) return;
-    embed_job job = {.batch = cuda->batch.data, .tokens = cuda->tokens};
+    embed_job job = {.batch = cuda->batch.data, .tokens = cuda->tokens, .sequences = cuda->sequences};
     job.token_table = weights_matrix(&cuda->weights, tokens);
     if (positions) job.position_table = weights_matrix(&cuda->weights, positions);
     job.out = out;
@@ -135,42 +138,53 @@ static void cuda_project(backend *self, const projection *what, const float *in,
         record(cuda, cuda_ok(launch_fused_projection(&cuda->device.queue, &job), "projecting", &cuda->error));
 }
 
-/* Doubles a layer's cache until the batch fits, and enters it in the job. */
-static bool place_cache(cuda_backend *cuda, gpu_buffer *cache, attention_job *job, qerror *err) {
-    size_t element_bytes = job->kind == CACHE_F16 ? sizeof(uint16_t) : sizeof(float);
-    size_t position_bytes = element_bytes * 2 * job->kv_heads * job->padded_head_size;
-    uint32_t needed = cuda->position + cuda->tokens;
-    if (cache->bytes < needed * position_bytes) {
-        uint32_t capacity = MIN_CACHE_POSITIONS;
-        while (capacity < needed)
-            capacity *= 2;
-        gpu_buffer old = *cache;
-        *cache = (gpu_buffer){0};
-        size_t kept_bytes = MIN_OF(old.bytes, cuda->position * position_bytes);
-        bool ok = gpu_reserve(&cuda->device, cache, MIN_OF(capacity, cuda->config.context) * position_bytes,
-                              "the cache of keys and values", err) &&
-                  gpu_copy(&cuda->device, cache->data, old.data, kept_bytes, cudaMemcpyDeviceToDevice, err);
-        gpu_release(&cuda->device, &old);
-        if (!ok) return false;
-    }
-    job->cache = cache->data;
-    job->capacity = (uint32_t)(cache->bytes / position_bytes);
-    return true;
+static uint32_t head_bytes(const backend_config *config) {
+    size_t bytes = ROUND_UP(config->shape->head_size, HEAD_ALIGNMENT) * cache_element_bytes(config->cache);
+    return (uint32_t)ROUND_UP(bytes + (config->cache == CACHE_INT8 ? sizeof(float) : 0), HEAD_BYTE_ALIGNMENT);
 }
 
-static bool run_attention(cuda_backend *cuda, uint32_t layer, attention_job *job, qerror *err) {
+static size_t position_bytes(const backend_config *config) {
+    return (size_t)2 * config->shape->kv_heads * head_bytes(config);
+}
+
+/* Doubles a cache until it holds `needed` positions, and keeps the first `kept`. */
+static bool grow_cache(cuda_backend *cuda, gpu_buffer *cache, uint32_t needed, uint32_t kept, qerror *err) {
+    size_t bytes = position_bytes(&cuda->config);
+    if (cache->bytes >= needed * bytes) return true;
+    uint32_t capacity = MIN_CACHE_POSITIONS;
+    while (capacity < needed)
+        capacity *= 2;
+    gpu_buffer old = *cache;
+    *cache = (gpu_buffer){0};
+    bool ok =
+        gpu_reserve(&cuda->device, cache, MIN_OF(capacity, cuda->config.context) * bytes,
+                    "the cache of keys and values", err) &&
+        gpu_copy(&cuda->device, cache->data, old.data, MIN_OF(old.bytes, kept * bytes), cudaMemcpyDeviceToDevice, err);
+    gpu_release(&cuda->device, &old);
+    return ok;
+}
+
+static void cuda_copy_cache(backend *self, uint32_t to, uint32_t from, uint32_t positions) {
+    cuda_backend *cuda = cuda_of(self);
+    if (!cuda->failed) record(cuda, grow_cache(cuda, &cuda->caches[to], positions, 0, &cuda->error));
+    copy(cuda, cuda->caches[to].data, cuda->caches[from].data, positions * position_bytes(&cuda->config),
+         cudaMemcpyDeviceToDevice);
+}
+
+static bool run_attention(cuda_backend *cuda, gpu_buffer *cache, attention_job *job, qerror *err) {
     const cuda_queue *queue = &cuda->device.queue;
-    if (!place_cache(cuda, &cuda->caches[layer], job, err) ||
-        !gpu_reserve(&cuda->device, &cuda->partials, attention_partial_bytes(queue, job), "attention", err))
+    if (!grow_cache(cuda, cache, cuda->position + cuda->tokens, cuda->position, err)) return false;
+    job->cache = cache->data;
+    job->capacity = (uint32_t)(cache->bytes / position_bytes(&cuda->config));
+    if (!gpu_reserve(&cuda->device, &cuda->partials, attention_partial_bytes(queue, job), "attention", err))
         return false;
     job->partials = cuda->partials.data;
     return cuda_ok(launch_cache_append(queue, job), "filling the cache", err) &&
            cuda_ok(launch_attention(queue, job), "attending", err);
 }
 
-static void cuda_attend(backend *self, uint32_t layer, float *qkv, float *out) {
+static void cuda_attend(backend *self, uint32_t first_cache, float *qkv, float *out) {
     cuda_backend *cuda = cuda_of(self);
-    if (cuda->failed) return;
     const decoder_shape *shape = cuda->config.shape;
     attention_job job = {.batch = cuda->batch.data,
                          .tokens = cuda->tokens,
@@ -178,13 +192,16 @@ static void cuda_attend(backend *self, uint32_t layer, float *qkv, float *out) {
                          .kv_heads = shape->kv_heads,
                          .head_size = shape->head_size,
                          .padded_head_size = ROUND_UP(shape->head_size, HEAD_ALIGNMENT),
+                         .head_bytes = head_bytes(&cuda->config),
                          .rope_pairs = shape->rope_pairs,
                          .rope_frequencies = cuda->rope_frequencies.data,
                          .scale = shape->attention_scale,
                          .kind = cuda->config.cache};
-    job.qkv = qkv;
-    job.out = out;
-    record(cuda, run_attention(cuda, layer, &job, &cuda->error));
+    for (size_t sequence = 0; sequence < cuda->sequences && !cuda->failed; sequence++) {
+        job.qkv = qkv + sequence * job.tokens * decoder_qkv_width(shape);
+        job.out = out + sequence * job.tokens * job.heads * job.head_size;
+        record(cuda, run_attention(cuda, &cuda->caches[first_cache + sequence], &job, &cuda->error));
+    }
 }
 
 static bool cuda_finish(backend *self, qerror *err) {
@@ -221,6 +238,7 @@ static const backend_ops cuda_ops = {
     .embed = cuda_embed,
     .project = cuda_project,
     .attend = cuda_attend,
+    .copy_cache = cuda_copy_cache,
     .finish = cuda_finish,
     .destroy = cuda_destroy,
 };
@@ -237,7 +255,7 @@ static bool start(cuda_backend *cuda, qerror *err) {
 
 backend *cuda_backend_open(const backend_config *config, qerror *err) {
     cuda_backend *cuda = must_alloc(1, sizeof *cuda);
-    cuda->base = (backend){.ops = &cuda_ops, .device = "cuda", .max_batch = MAX_BATCH};
+    cuda->base = (backend){.ops = &cuda_ops, .device = "cuda", .max_batch = MAX_BATCH, .guess_cost = GUESS_COST};
     cuda->config = *config;
     cuda->caches = must_alloc(config->shape->layers, sizeof *cuda->caches);
     if (!start(cuda, err)) {

@@ -1,7 +1,21 @@
 /* RoPE, and the way into the cache: a warp for each head of each token. */
 #include "runtime/cuda/cache.cuh"
 
+#include <float.h>
+
 constexpr uint32_t APPEND_WARPS = 4;
+
+/* Stores a head's scale, and returns what its elements are to be multiplied by. The sum carries a NaN into it. */
+static DEVICE float store_scale(const attention_job &job, const float *values, uint8_t *cached) {
+    float peak = 0, poison = 0;
+    for (uint32_t i = lane_index(); i < job.head_size; i += LANES) {
+        peak = fmaxf(peak, fabsf(values[i]));
+        poison += values[i] * 0;
+    }
+    float scale = warp_max(peak) / INT8_MAX + warp_sum(poison);
+    if (lane_index() == 0) store(cached + job.padded_head_size, scale);
+    return scale < FLT_MIN ? 0 : 1 / scale;
+}
 
 template <typename Cache> static __global__ void cache_append(KERNEL_ARGUMENT(attention_job) job) {
     uint32_t token = blockIdx.y, head = blockIdx.x * warp_count() + warp_index();
@@ -9,27 +23,24 @@ template <typename Cache> static __global__ void cache_append(KERNEL_ARGUMENT(at
     uint32_t position = job.batch->position + token;
     uint32_t pairs = head < job.heads + job.kv_heads ? job.rope_pairs : 0;
     float *values = projected_head(job, token, head);
-    auto cached = head < job.heads ? nullptr : cached_head<Cache>(job, position, head - job.heads);
-
     for (uint32_t i = lane_index(); i < pairs; i += LANES) {
         float sine, cosine, x = values[i], y = values[i + pairs];
         sincosf((float)position * job.rope_frequencies[i], &sine, &cosine);
-        float2 turned = {x * cosine - y * sine, y * cosine + x * sine};
-        if (cached) {
-            cached[i] = Cache::narrow(turned.x);
-            cached[i + pairs] = Cache::narrow(turned.y);
-        } else {
-            values[i] = turned.x;
-            values[i + pairs] = turned.y;
-        }
+        values[i] = x * cosine - y * sine;
+        values[i + pairs] = y * cosine + x * sine;
     }
-    if (!cached) return;
-    for (uint32_t i = 2 * pairs + lane_index(); i < job.padded_head_size; i += LANES)
-        cached[i] = Cache::narrow(i < job.head_size ? values[i] : 0);
+    if (head < job.heads) return;
+    __syncwarp();
+    uint8_t *cached = cached_head(job, position, head - job.heads);
+    float factor = Cache::IS_SCALED ? store_scale(job, values, cached) : 1;
+    for (uint32_t i = lane_index(); i < job.padded_head_size; i += LANES)
+        store(cached + i * sizeof(typename Cache::element), Cache::narrow(i < job.head_size ? values[i] * factor : 0));
 }
 
 cudaError_t launch_cache_append(const cuda_queue *queue, const attention_job *job) {
     dim3 blocks(DIV_UP(job->heads + 2 * job->kv_heads, APPEND_WARPS), job->tokens);
-    auto kernel = job->kind == CACHE_F16 ? cache_append<f16_cache> : cache_append<f32_cache>;
+    auto kernel = job->kind == CACHE_F16   ? cache_append<f16_cache>
+                  : job->kind == CACHE_F32 ? cache_append<f32_cache>
+                                           : cache_append<int8_cache>;
     return launch(queue, kernel, {blocks, APPEND_WARPS, 0}, *job);
 }

@@ -17,7 +17,7 @@ static __global__ void embed(KERNEL_ARGUMENT(embed_job) job) {
 
     float sums[OCTET_COLUMNS] = {};
     add_row(sums, job.token_table, (uint32_t)job.batch->tokens[token], column);
-    if (job.position_table.data) add_row(sums, job.position_table, job.batch->position + token, column);
+    if (job.position_table.data) add_row(sums, job.position_table, job.batch->position + token % job.tokens, column);
 #pragma unroll
     for (uint32_t i = 0; i < OCTET_COLUMNS; i++)
         if (column + i < width) job.out[(size_t)token * width + column + i] = sums[i];
@@ -25,5 +25,5 @@ static __global__ void embed(KERNEL_ARGUMENT(embed_job) job) {
 
 cudaError_t launch_embed(const cuda_queue *queue, const embed_job *job) {
     uint32_t blocks = DIV_UP(job->token_table.layout.columns, EMBED_WARPS * LANES * OCTET_COLUMNS);
-    return launch(queue, embed, {dim3(blocks, job->tokens), EMBED_WARPS, 0}, *job);
+    return launch(queue, embed, {dim3(blocks, job->tokens * job->sequences), EMBED_WARPS, 0}, *job);
 }

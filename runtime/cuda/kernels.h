@@ -41,7 +41,7 @@ typedef struct {
 
 typedef struct {
     const device_batch *batch;
-    uint32_t tokens;
+    uint32_t tokens, sequences;                /* the tokens of each */
     device_matrix token_table, position_table; /* the second has no data if the model has none */
     float *out;
 } embed_job;
@@ -117,17 +117,18 @@ cudaError_t launch_deliver(const cuda_queue *queue, const deliver_job *job);
 
 /* cache.cu and attention.cu */
 
-enum { HEAD_ALIGNMENT = 8 };
+enum { HEAD_ALIGNMENT = 8, HEAD_BYTE_ALIGNMENT = 16 };
 
 typedef struct {
     const device_batch *batch;
     uint32_t tokens, heads, kv_heads, head_size;
-    uint32_t padded_head_size; /* a multiple of HEAD_ALIGNMENT, so that a head is copied 16 bytes at a time */
+    uint32_t padded_head_size; /* a multiple of HEAD_ALIGNMENT */
+    uint32_t head_bytes;       /* in the cache, with the scale that follows under CACHE_INT8; a multiple of 16 */
     uint32_t rope_pairs;
     const float *rope_frequencies;
     float scale;
     float *qkv, *out;
-    void *cache; /* [capacity][keys, values][kv_heads][padded_head_size] */
+    void *cache; /* [capacity][keys, values][kv_heads][head_bytes] */
     cache_kind kind;
     uint32_t capacity;
     float *partials; /* attention_partial_bytes() of scratch */

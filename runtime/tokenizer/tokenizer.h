@@ -12,6 +12,7 @@ typedef struct {
 } token_list;
 
 void token_list_append(token_list *list, int32_t id);
+void token_list_extend(token_list *list, const int32_t *ids, size_t count);
 void token_list_free(token_list *list);
 
 typedef struct tokenizer tokenizer;

@@ -147,15 +147,16 @@ TEST(attention_takes_every_shape) {
 
 TEST(attention_keeps_its_cache_as_it_grows) {
     use_variant(REVERSED, "");
-    check_attention(cuda_backend_open,
-                    &(attention_case){1, 1, 10, 3, CACHE_F16, {{0, 255}, {255, 1}, {256, 1}, {250, 270}, {520, 1}}});
+    check_attention(
+        cuda_backend_open,
+        &(attention_case){1, 1, 10, 3, CACHE_F16, .batches = {{0, 255}, {255, 1}, {256, 1}, {250, 270}, {520, 1}}});
 }
 
 TEST(attention_takes_empty_slices_and_the_largest_tiles) {
     use_variant(FORWARD, "slices=35");
-    check_attention(cuda_backend_open, &(attention_case){2, 1, 40, 20, CACHE_F32, {{0, 40}, {40, 1}}});
+    check_attention(cuda_backend_open, &(attention_case){2, 1, 40, 20, CACHE_F32, .batches = {{0, 40}, {40, 1}}});
     use_variant(REVERSED, "");
-    check_attention(cuda_backend_open, &(attention_case){2, 1, 255, 127, CACHE_F32, {{0, 34}, {34, 1}}});
+    check_attention(cuda_backend_open, &(attention_case){2, 1, 255, 127, CACHE_F32, .batches = {{0, 34}, {34, 1}}});
 }
 
 TEST(embedding_takes_every_encoding) {

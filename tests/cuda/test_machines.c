@@ -23,7 +23,7 @@ static bool run_operations(backend *cuda, const qfile *file, uint32_t position, 
     if (!b) return false;
     const projection what = {.count = 1, .parts = {{.weight = qfile_find_tensor(file, "0")}}};
     float result[WIDTH];
-    ops->begin(cuda, &(token_batch){(const int32_t[TOKENS]){0}, TOKENS, position});
+    ops->begin(cuda, &(token_batch){(const int32_t[TOKENS]){0}, TOKENS, position, 1});
     ops->embed(cuda, what.parts[0].weight, NULL, a);
     ops->project(cuda, &what, a, b, TOKENS);
     ops->attend(cuda, 0, b, a);
@@ -113,7 +113,7 @@ TEST(a_large_matrix_arrives_whole_on_a_large_device) {
     standin_settings.multiprocessors = 132;
     standin_settings.shared_bytes = 227 << 10;
     check_projection(cuda_backend_open, &(projection_case){{encoding_of_floats(CODES_F32)}, {830}, 4096, .tokens = 1});
-    check_attention(cuda_backend_open, &(attention_case){8, 2, 128, 64, CACHE_F16, {{0, 34}, {34, 1}}});
+    check_attention(cuda_backend_open, &(attention_case){8, 2, 128, 64, CACHE_F16, .batches = {{0, 34}, {34, 1}}});
 }
 
 TEST(a_wrong_tuning_is_an_error) {

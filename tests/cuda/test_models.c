@@ -17,6 +17,11 @@ TEST(sequences_in_step) {
     check_sequences_in_step(cuda_backend_open);
 }
 
+TEST(an_int8_cache) {
+    use_variant(FORWARD, "");
+    check_int8_cache(cuda_backend_open);
+}
+
 TEST(damage_is_an_error) {
     use_variant(FORWARD, "");
     check_damage_is_an_error(cuda_backend_open);
@@ -24,9 +29,8 @@ TEST(damage_is_an_error) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(long_prompts_and_then_steps),
-        cmocka_unit_test(short_prompts_and_then_steps),
-        cmocka_unit_test(sequences_in_step),
+        cmocka_unit_test(long_prompts_and_then_steps), cmocka_unit_test(short_prompts_and_then_steps),
+        cmocka_unit_test(sequences_in_step),           cmocka_unit_test(an_int8_cache),
         cmocka_unit_test(damage_is_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

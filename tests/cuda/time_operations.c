@@ -25,7 +25,7 @@ typedef struct {
 } bench;
 
 static void begin(const bench *self, uint32_t position, uint32_t count) {
-    self->device->ops->begin(self->device, &(token_batch){self->ids, count, position});
+    self->device->ops->begin(self->device, &(token_batch){self->ids, count, position, 1});
 }
 
 /* Returns the bytes of the weights. */

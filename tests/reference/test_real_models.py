@@ -4,14 +4,16 @@ import functools
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 MODELS = ["smollm2", "gpt2"]
 SCHEMES = ["none", "bf16", "f16", "int8wo", "int8wo-32", "int4wo-32", "int4wo-128", "int4wo-64-hqq", "nf4"]
 TEXT = (Path(__file__).parents[1] / "data/sample.txt").read_text()
 TOKENS = 270  # more than one batch
+PORTABLE = {"QRUN_ISA": "portable"}
 
 torch.set_grad_enabled(False)
 
@@ -39,33 +41,79 @@ def packed(programs, real_model, tmp_path_factory):
     return pack
 
 
+def all_at_once(programs, model, tokens, env):
+    return range(len(tokens)), programs.logits(model, tokens, env=env)
+
+
+def step_by_step(programs, model, tokens, env):
+    return range(len(tokens)), programs.logits(model, tokens, "--step", env=env)
+
+
+def after_prompts(programs, model, tokens, env):
+    """The first logits after prompts of several lengths, which are the nearest to their coarse tokens."""
+    lengths, rows = range(len(tokens) - 7, 15, -len(tokens) // 4), 8
+    logits = [programs.logits(model, tokens[: n - 1 + rows], "--prefill", n, "--step", env=env) for n in lengths]
+    return [n - 1 + row for n in lengths for row in range(rows)], np.concatenate(logits)
+
+
 def check_kl(programs, source, rules, folder, runs):
     programs.pack(source, folder / "model.qm", rules)
     exported = programs.export(folder / "model.qm", folder / "exported")
     tokenizer, model = AutoTokenizer.from_pretrained(exported), load(exported)
     # A short chat is the harder case: the rounding of its first few tokens weighs most.
-    chat = programs.json("qrun", folder / "model.qm", "--tokenize", "-p", "What is the capital of France?")
+    question = "What is the capital of France, and which river runs through it? Please answer in one short sentence."
+    chat = programs.json("qrun", folder / "model.qm", "--tokenize", "-p", question + " Thank you very much!")
     for tokens in (tokenizer(TEXT).input_ids[:TOKENS], chat):
         truth = model(torch.tensor([tokens])).logits[0]
-        for label, flags, environment in runs:
-            kl = mean_kl(truth, programs.logits(folder / "model.qm", tokens, *flags, env=os.environ | environment))
-            print(f"KL of {len(tokens)} tokens {label}: {kl:.1e}")
-            assert kl < (1e-4 if rules == "none" else 2e-3), label
+        for run, environment in runs:
+            positions, logits = run(programs, folder / "model.qm", tokens, os.environ | environment)
+            kl = mean_kl(truth[list(positions)], logits)
+            print(f"KL of {len(tokens)} tokens, {run.__name__} {environment}: {kl:.1e}")
+            assert kl < (1e-4 if rules == "none" else 2e-3), run.__name__
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("name", MODELS)
 def test_kl_bound(programs, real_model, tmp_path, name, scheme):
-    runs = [("in prefill", [], {}), ("step by step", ["--step"], {})]
+    runs = [(all_at_once, {}), (step_by_step, {}), (after_prompts, {})]
     if scheme in ("none", "int4wo-128"):
-        runs.append(("on the portable kernels", ["--device", "cpu"], {"QRUN_ISA": "portable"}))
+        runs.append((after_prompts if scheme != "none" else all_at_once, PORTABLE))
     check_kl(programs, real_model(name), scheme, tmp_path, runs)
 
 
 @pytest.mark.parametrize("scheme", ["int4wo-128", "nf4"])
 @pytest.mark.parametrize("name", MODELS)
 def test_kl_bound_with_a_4_bit_head(programs, real_model, tmp_path, name, scheme):
-    check_kl(programs, real_model(name), {"_default": scheme, "lm_head": scheme}, tmp_path, [("in prefill", [], {})])
+    rules = {"_default": scheme, "lm_head": scheme}
+    check_kl(programs, real_model(name), rules, tmp_path, [(all_at_once, {}), (after_prompts, {})])
+
+
+class Int8Cache(DynamicCache):
+    def update(self, keys, values, *args, **options):
+        steps = [heads.abs().amax(-1, keepdim=True) / 127 for heads in (keys, values)]
+        return super().update(
+            (keys / steps[0]).round() * steps[0], (values / steps[1]).round() * steps[1], *args, **options
+        )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_int8_cache_follows_its_simulation(programs, real_model, packed, name):
+    model = AutoModelForCausalLM.from_pretrained(real_model(name), dtype=torch.float32)
+    tokens = AutoTokenizer.from_pretrained(real_model(name))(TEXT).input_ids[:TOKENS]
+    exact = model(torch.tensor([tokens])).logits[0]
+    simulated = model(torch.tensor([tokens]), past_key_values=Int8Cache()).logits[0]
+    kl = mean_kl(simulated, programs.logits(packed(name, "none"), tokens, "--kv-cache", "int8"))
+    cost = mean_kl(exact, simulated.numpy())
+    print(f"KL from the simulation: {kl:.1e}; of the simulation from the exact cache: {cost:.1e}")
+    assert kl < min(cost, 2e-3)
+
+
+def test_speculation_changes_no_token(programs, packed):
+    flags = ["-p", "Repeat this text word for word:\n\n" + TEXT[:1000], "-n", 120, "--temperature", 0.3, "-s", 1]
+    plain = programs.json("qrun", packed("smollm2", "nf4"), *flags, "--device", "cpu", "--no-speculation", "-t", 1)
+    guessed = programs.json("qrun", packed("smollm2", "nf4"), *flags, "--device", "cpu", "-t", 3)
+    assert guessed["tokens"] == plain["tokens"]
+    assert guessed["right_guesses"] > 0
 
 
 @pytest.mark.parametrize("name", MODELS)

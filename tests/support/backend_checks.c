@@ -90,16 +90,24 @@ typedef struct {
     double value, bound;
 } bounded;
 
-/* Errors are judged against the largest weight times the input's length. Float weights allow 2^-14 of that; quantized
- * ones 2^-9, which leaves room for both factors to be rounded to 11 bits, as f16 does. */
-static bounded bound_product(const matrix_layout *layout, const float *weights, const double *x) {
+/* Float weights allow an error of 2^-14. Quantized ones allow 2^-9, which leaves room for both factors to be rounded to
+ * 11 bits, as f16 does. A coarse table errs by up to 2^-8 in each entry. A coarse row errs by about 2^-7 of its length.
+ */
+static double allowance(const projection *what, const matrix_layout *layout, size_t token) {
+    if (encoding_is_float(layout->encoding)) return 0x1p-14;
+    if (token >= what->coarse_rows.first && token < what->coarse_rows.end) return 0x1p-5;
+    return what->coarse_tables && layout->encoding.codes == CODES_TABLE ? 0x1p-7 : 0x1p-9;
+}
+
+/* Errors are judged against the largest weight times the input's length. */
+static bounded bound_product(const matrix_layout *layout, const float *weights, const double *x, double allowed) {
     double value = 0, weight_peak = 0, x_squares = 0;
     for (size_t i = 0; i < layout->columns; i++) {
         value += weights[i] * x[i];
         weight_peak = fmax(weight_peak, fabsf(weights[i]));
         x_squares += x[i] * x[i];
     }
-    return (bounded){value, (encoding_is_float(layout->encoding) ? 0x1p-14 : 0x1p-9) * weight_peak * sqrt(x_squares)};
+    return (bounded){value, allowed * weight_peak * sqrt(x_squares)};
 }
 
 static double *bound_projection(rig *both, const projection *what, const float *in, size_t tokens, size_t width) {
@@ -114,7 +122,7 @@ static double *bound_projection(rig *both, const projection *what, const float *
         for (uint32_t row = 0; row < matrix->layout.rows; row++) {
             matrix_decode_row(&matrix->layout, qfile_data(both->file, matrix->offset), row, weights);
             for (size_t t = 0; t < tokens; t++, next++) {
-                *next = bound_product(&matrix->layout, weights, x + t * columns);
+                *next = bound_product(&matrix->layout, weights, x + t * columns, allowance(what, &matrix->layout, t));
                 next->value += what->parts[part].bias ? what->parts[part].bias[row] : 0;
             }
         }
@@ -163,7 +171,10 @@ static projection_run prepare_projection(rig *both, backend_opener *open, const 
     rig_open(both, open, matrices, parts, CACHE_F16);
     assert_true(test->tokens <= both->tested->max_batch);
 
-    projection_run run = {.tested = {.count = parts, .output = test->output}};
+    projection_run run = {.tested = {.count = parts,
+                                     .output = test->output,
+                                     .coarse_rows = test->coarse_rows,
+                                     .coarse_tables = test->coarse_tables}};
     run.reference = run.tested;
     run.width = test->output == OUTPUT_GATE ? rows / 2 : rows;
     for (uint32_t i = 0; i < parts; i++) {
@@ -263,17 +274,17 @@ void check_nan_is_not_lost(backend_opener *open, const uint32_t *token_counts) {
         }
 }
 
-static void begin_batch(rig *both, uint32_t position, uint32_t count) {
-    int32_t *tokens = arena_alloc(&both->memory, count, sizeof *tokens);
-    for (size_t t = 0; t < count; t++)
+static void begin_batch(rig *both, uint32_t position, uint32_t count, uint32_t sequences) {
+    int32_t *tokens = arena_alloc(&both->memory, count * sequences, sizeof *tokens);
+    for (size_t t = 0; t < count * sequences; t++)
         tokens[t] = (int32_t)(t ? random_below(&both->random, both->shape.vocabulary) : both->shape.vocabulary - 1);
-    both->tested->ops->begin(both->tested, &(token_batch){tokens, count, position});
-    both->reference->ops->begin(both->reference, &(token_batch){tokens, count, position});
+    both->tested->ops->begin(both->tested, &(token_batch){tokens, count, position, sequences});
+    both->reference->ops->begin(both->reference, &(token_batch){tokens, count, position, sequences});
 }
 
 void check_attention(backend_opener *open, const attention_case *test) {
-    uint32_t width = test->heads * test->head_size;
-    rig both = {.shape = {.layers = 2,
+    uint32_t width = test->heads * test->head_size, sequences = MAX_OF(test->sequences, 1);
+    rig both = {.shape = {.layers = 2 * sequences,
                           .width = width,
                           .mlp_width = width,
                           .vocabulary = 1,
@@ -289,10 +300,10 @@ void check_attention(backend_opener *open, const attention_case *test) {
     rig_open(&both, open, &(matrix_request){sample_encodings[0], 1, width}, 1, test->cache);
     for (size_t b = 0; b < COUNT_OF(test->batches) && test->batches[b].count; b++) {
         uint32_t position = test->batches[b].position, count = test->batches[b].count;
-        begin_batch(&both, position, count);
-        for (uint32_t layer = 0; layer < both.shape.layers; layer++) {
-            twin qkv = twin_random(&both, (size_t)count * decoder_qkv_width(&both.shape), 0, 1);
-            twin out = twin_random(&both, (size_t)count * width, 0, 1);
+        begin_batch(&both, position, count, sequences);
+        for (uint32_t layer = 0; layer < both.shape.layers; layer += sequences) {
+            twin qkv = twin_random(&both, (size_t)count * sequences * decoder_qkv_width(&both.shape), 0, 1);
+            twin out = twin_random(&both, (size_t)count * sequences * width, 0, 1);
             both.tested->ops->attend(both.tested, layer, qkv.tested, out.tested);
             both.reference->ops->attend(both.reference, layer, qkv.reference, out.reference);
             /* Values reach 3.5 and scores about 8; a 16-bit cache rounds both by up to 2^-11. */
@@ -306,13 +317,17 @@ void check_attention(backend_opener *open, const attention_case *test) {
 
 void check_every_attention(backend_opener *open) {
     static const attention_case cases[] = {
-        {4, 1, 64, 32, CACHE_F16, {{0, 70}, {70, 1}, {71, 57}, {128, 1}, {60, 1}, {61, 9}}},
-        {6, 2, 12, 6, CACHE_F32, {{0, 1}, {1, 1}, {2, 140}, {142, 1}, {143, 2}}},
-        {3, 3, 19, 0, CACHE_F16, {{0, 65}, {65, 1}, {0, 3}}},
-        {2, 1, 128, 16, CACHE_F32, {{0, 33}, {33, 1}}},
-        {1, 1, 256, 128, CACHE_F16, {{0, 17}, {17, 1}}},
-        {21, 1, 2, 1, CACHE_F16, {{0, 5}, {5, 1}}},
-        {2, 2, 1, 0, CACHE_F32, {{0, 5}, {5, 1}}},
+        {4, 1, 64, 32, CACHE_F16, .batches = {{0, 70}, {70, 1}, {71, 57}, {128, 1}, {60, 1}, {61, 9}}},
+        {6, 2, 12, 6, CACHE_F32, .batches = {{0, 1}, {1, 1}, {2, 140}, {142, 1}, {143, 2}}},
+        {3, 3, 19, 0, CACHE_F16, .batches = {{0, 65}, {65, 1}, {0, 3}}},
+        {2, 1, 128, 16, CACHE_F32, .batches = {{0, 33}, {33, 1}}},
+        {1, 1, 256, 128, CACHE_F16, .batches = {{0, 17}, {17, 1}}},
+        {21, 1, 2, 1, CACHE_F16, .batches = {{0, 5}, {5, 1}}},
+        {2, 2, 1, 0, CACHE_F32, .batches = {{0, 5}, {5, 1}}},
+        {4, 2, 20, 10, CACHE_F32, .batches = {{0, 7}, {7, 1}}, .sequences = 3},
+        /* Without RoPE, whose last bit could tip a rounding. */
+        {4, 2, 64, 0, CACHE_INT8, .batches = {{0, 67}, {67, 1}, {30, 2}}},
+        {3, 1, 21, 0, CACHE_INT8, .batches = {{0, 20}, {20, 1}}, .sequences = 2},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         check_attention(open, &cases[i]);
@@ -334,7 +349,7 @@ void check_every_embedding(backend_opener *open) {
         for (uint32_t position = 0; position < 40; position += TOKENS) {
             const qtensor *positions = position % 2 ? rig_tensor(&both, 1) : NULL;
             twin out = twin_random(&both, TOKENS * WIDTH, 0, 1);
-            begin_batch(&both, position, TOKENS);
+            begin_batch(&both, position, position % 3 ? TOKENS : 1, position % 3 ? 1 : TOKENS);
             both.tested->ops->embed(both.tested, rig_tensor(&both, 0), positions, out.tested);
             both.reference->ops->embed(both.reference, rig_tensor(&both, 0), positions, out.reference);
             twin_compare(&both, out, NULL, 1e-7, arena_format(&both.memory, "embedding in sample encoding %zu", e));

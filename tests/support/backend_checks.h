@@ -13,6 +13,8 @@ typedef struct {
     bool has_norm, has_bias;
     norm_kind norm;
     float outlier; /* if not 0, the size of a few inputs; the others are near 1 */
+    row_range coarse_rows;
+    bool coarse_tables;
 } projection_case;
 
 typedef struct {
@@ -20,7 +22,8 @@ typedef struct {
     cache_kind cache;
     struct {
         uint32_t position, count;
-    } batches[8]; /* a count of 0 ends them */
+    } batches[8];       /* a count of 0 ends them */
+    uint32_t sequences; /* 0 is 1 */
 } attention_case;
 
 void check_projection(backend_opener *open, const projection_case *test);

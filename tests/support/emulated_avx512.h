@@ -3,14 +3,15 @@
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #define SIMDE_NO_NATIVE
-#include <simde/x86/avx512/dpwssd.h>
+#include <simde/x86/avx512/cvts.h>
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/max.h>
-#include <simde/x86/avx512/permutex2var.h>
-#include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/shuffle.h>
 
 #include "common/half.h"
 
-/* The two conversions that SIMDe 0.7 lacks. */
+/* The three conversions that SIMDe 0.7 lacks. */
 static inline simde__m512 emulated_cvtph_ps(simde__m256i halves) {
     simde__m512 values;
     for (int lane = 0; lane < LANES; lane++)
@@ -25,10 +26,17 @@ static inline half_lanes emulated_cvtps_ph(simde__m512 values) {
     return halves;
 }
 
+static inline vi emulated_cvtepi8_epi32(simde__m128i bytes) {
+    typedef int8_t byte_lanes __attribute__((vector_size(LANES)));
+    return __builtin_convertvector((byte_lanes)bytes, vi);
+}
+
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
+#undef _mm512_cvtepi8_epi32
 #define _mm512_cvtph_ps(halves) emulated_cvtph_ps(halves)
 #define _mm512_cvtps_ph(values, rounding) emulated_cvtps_ph(values)
+#define _mm512_cvtepi8_epi32(bytes) emulated_cvtepi8_epi32(bytes)
 
 #undef KERNELS
 #undef KERNELS_NAME

@@ -76,33 +76,50 @@ void check_every_tiny_model(backend_opener *open, uint32_t prefill, uint32_t cou
     check_tiny_model(open, TINY_GPT2, "{\"_default\": \"awq-uint4-32\"}", prefill, count, MAX_KL_QUANTIZED);
 }
 
+void check_int8_cache(backend_opener *open) {
+    const char *path = pack_tiny(TINY_LLAMA, "{}");
+    float *exact = tiny_logits(reference_backend_open, path, CACHE_F32, 40, 40);
+    float *simulated = tiny_logits(reference_backend_open, path, CACHE_INT8, 40, 40);
+    float *got = tiny_logits(open, path, CACHE_INT8, 37, 40);
+    double cost = mean_kl(exact, simulated, 40), error = mean_kl(simulated, got, 40);
+    assert_that(error < cost / 10 && error < MAX_KL_FLOAT, "KL %g from the simulation, which costs %g", error, cost);
+    free(exact);
+    free(simulated);
+    free(got);
+}
+
+static void check_last_logits(session *alone, const session *together, uint32_t sequence, const float *got) {
+    qerror err;
+    uint32_t count;
+    const int32_t *tokens = session_tokens(together, sequence, &count);
+    float expected[TINY_VOCABULARY];
+    session_rewind(alone, 0);
+    assert_ok(session_feed(alone, tokens, count, 1, expected, &err));
+    assert_true(mean_kl(expected, got, 1) < 1e-8);
+}
+
 void check_sequences_in_step(backend_opener *open) {
-    enum { SEQUENCES = 3, STEPS = 3 };
+    enum { SEQUENCES = 3, PROMPT = 4, STEPS = 3 };
     qerror err;
     model packed;
-    forward pass;
-    const forward_options options = {open, 0, .cache = CACHE_F32};
-    int32_t tokens[TINY_PROMPT_TOKENS]; /* [step, sequence] */
-    float together[STEPS][SEQUENCES][TINY_VOCABULARY], alone[TINY_VOCABULARY];
+    int32_t tokens[TINY_PROMPT_TOKENS];
+    float logits[SEQUENCES][TINY_VOCABULARY];
     tiny_prompt(tokens);
-    assert_ok(model_open(&packed, pack_tiny(TINY_GPT2, "{}"), &err) &&
-              forward_open(&pass, &packed, &options, SEQUENCES * packed.network.shape.layers, &err));
-    for (uint32_t step = 0; step < STEPS; step++) {
-        forward_begin(&pass, (token_batch){tokens + step * SEQUENCES, 1, step}, SEQUENCES);
-        forward_model(&pass, SEQUENCES, together[step][0]);
-        assert_ok(forward_finish(&pass, together[step][0], SEQUENCES, &err));
+    assert_ok(model_open(&packed, pack_tiny(TINY_GPT2, "{}"), &err));
+    const forward_options options = {open, 0, .cache = CACHE_F32, .sequences = SEQUENCES};
+    session *together = session_open(&packed, &options, &err), *alone = session_open(&packed, &options, &err);
+    assert_ok(together && alone && session_feed(together, tokens, PROMPT, 0, NULL, &err));
+    session_branch(together, SEQUENCES);
+    for (uint32_t step = 0, running = SEQUENCES; step < STEPS; step++) {
+        if (step == STEPS - 1) session_drop(together, SEQUENCES - running--);
+        assert_ok(session_step(together, tokens + PROMPT + step * SEQUENCES, logits[0], &err));
+        for (uint32_t sequence = 0; sequence < running; sequence++)
+            check_last_logits(alone, together, sequence, logits[sequence]);
     }
-    forward_close(&pass);
-    session *run = session_open(&packed, &options, &err);
-    assert_ok(run);
-    for (size_t sequence = 0; sequence < SEQUENCES; sequence++) {
-        session_rewind(run, 0);
-        for (size_t step = 0; step < STEPS; step++) {
-            assert_ok(session_feed(run, tokens + step * SEQUENCES + sequence, 1, 1, alone, &err));
-            assert_true(mean_kl(alone, together[step][sequence], 1) < 1e-8);
-        }
-    }
-    session_close(run);
+    uint32_t count;
+    assert_int_equal(session_tokens(together, 0, &count)[PROMPT], tokens[PROMPT + SEQUENCES - 1]);
+    session_close(together);
+    session_close(alone);
     model_close(&packed);
 }
 

@@ -17,7 +17,10 @@ void check_tiny_model(backend_opener *open, tiny_kind kind, const char *rules_js
 /* Each tiny model under a spread of schemes, at the bounds that the product promises. */
 void check_every_tiny_model(backend_opener *open, uint32_t prefill, uint32_t count);
 
-/* Sequences that run side by side get the logits that each gets alone. */
+/* Against a float simulation of it. */
+void check_int8_cache(backend_opener *open);
+
+/* Sequences that branch from a prompt and run side by side get the logits that each gets alone. */
 void check_sequences_in_step(backend_opener *open);
 
 /* A flipped bit in a layer, in the head or in a used row of the embedding is an error that names the tensor. */

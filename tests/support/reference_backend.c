@@ -37,9 +37,9 @@ static void embed(backend *base, const qtensor *tokens, const qtensor *positions
     const reference *self = (reference *)base;
     size_t width = tokens->layout.columns;
     float *added = must_alloc(width, sizeof *added);
-    for (uint32_t t = 0; t < self->batch.count; t++) {
+    for (uint32_t t = 0; t < batch_rows(&self->batch); t++) {
         decode_row(self, tokens, (uint32_t)self->batch.tokens[t], out + t * width);
-        if (positions) decode_row(self, positions, self->batch.position + t, added);
+        if (positions) decode_row(self, positions, self->batch.position + t % self->batch.count, added);
         for (size_t i = 0; i < width; i++)
             out[t * width + i] += added[i];
     }
@@ -141,19 +141,39 @@ static void attend_head(const decoder_shape *shape, const float *cache, uint32_t
     free(scores);
 }
 
-static void attend(backend *base, uint32_t layer, float *qkv, float *out) { // NOLINT(readability-non-const-parameter)
+static void round_to_int8(float *head, size_t size) {
+    float peak = 0;
+    for (size_t i = 0; i < size; i++)
+        peak = fmaxf(peak, fabsf(head[i]));
+    float step = peak / INT8_MAX;
+    for (size_t i = 0; step > 0 && i < size; i++)
+        head[i] = (float)rint((double)head[i] * (1 / step)) * step;
+}
+
+static float *cache_of(const reference *self, uint32_t index) {
+    return self->cache + (size_t)index * self->config.context * decoder_qkv_width(self->config.shape);
+}
+
+static void attend(backend *base, uint32_t first, float *qkv, float *out) { // NOLINT(readability-non-const-parameter)
     const reference *self = (reference *)base;
     const decoder_shape *shape = self->config.shape;
     size_t width = decoder_qkv_width(shape);
-    float *cache = self->cache + (size_t)layer * self->config.context * width;
-    for (uint32_t t = 0; t < self->batch.count; t++) {
-        uint32_t position = self->batch.position + t;
-        memcpy(cache + position * width, qkv + t * width, width * sizeof *qkv);
-        for (size_t head = 0; head < shape->heads + shape->kv_heads; head++)
-            rotate(shape, position, cache + position * width + head * shape->head_size);
+    for (uint32_t t = 0; t < batch_rows(&self->batch); t++) {
+        uint32_t position = self->batch.position + t % self->batch.count;
+        float *cache = cache_of(self, first + t / self->batch.count), *row = cache + position * width;
+        memcpy(row, qkv + t * width, width * sizeof *qkv);
+        for (size_t head = 0; head < shape->heads + 2 * shape->kv_heads; head++, row += shape->head_size) {
+            if (head < shape->heads + shape->kv_heads) rotate(shape, position, row);
+            if (head >= shape->heads && self->config.cache == CACHE_INT8) round_to_int8(row, shape->head_size);
+        }
         for (uint32_t head = 0; head < shape->heads; head++)
             attend_head(shape, cache, position, head, out + ((size_t)t * shape->heads + head) * shape->head_size);
     }
+}
+
+static void copy_cache(backend *base, uint32_t to, uint32_t from, uint32_t positions) {
+    const reference *self = (reference *)base;
+    copy(base, cache_of(self, to), cache_of(self, from), (size_t)positions * decoder_qkv_width(self->config.shape));
 }
 
 static bool finish(backend *base, qerror *err) {
@@ -174,6 +194,7 @@ backend *reference_backend_open(const backend_config *config, qerror *err) {
                                     .embed = embed,
                                     .project = project,
                                     .attend = attend,
+                                    .copy_cache = copy_cache,
                                     .finish = finish,
                                     .destroy = destroy};
     reference *self = must_alloc(1, sizeof *self);

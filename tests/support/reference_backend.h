@@ -3,7 +3,8 @@
 
 #include "runtime/backend.h"
 
-/* Its memory is the host's, and its cache holds exact floats. */
+/* Its memory is the host's, and its cache holds exact floats, or under CACHE_INT8 floats that were rounded as that
+ * says. */
 backend *reference_backend_open(const backend_config *config, qerror *err);
 
 /* The pieces of its project(), from which the checks also derive their error bounds. */

@@ -11,7 +11,7 @@
 extern const cpu_kernels emulated_avx512_kernels;
 
 static const cpu_kernels *kernels;
-static const uint32_t token_counts[] = {1, 2, 3, 29, 0};
+static const uint32_t token_counts[] = {1, 2, 3, 6, 29, 0};
 
 static backend *open_cpu(const backend_config *config, qerror *err) {
     return cpu_backend_open_with(kernels, config, err);
@@ -25,12 +25,79 @@ TEST(norms_biases_and_activations_fuse) {
     check_every_fusion(open_cpu, token_counts);
 }
 
+TEST(coarse_rows_leave_the_others_fine) {
+    static const struct {
+        uint32_t tokens;
+        row_range coarse;
+    } batches[] = {{1, {0, 1}}, {3, {1, 3}}, {5, {1, 4}}, {30, {6, 25}}, {31, {0, 31}}};
+    for (const encoding *stored = sample_encodings; stored->bits; stored++)
+        for (size_t b = 0; b < COUNT_OF(batches); b++)
+            check_projection(open_cpu, &(projection_case){{stored[0], sample_encodings[1]},
+                                                          {70, 9},
+                                                          329,
+                                                          batches[b].tokens,
+                                                          .outlier = b % 2 ? 3000 : 0,
+                                                          .coarse_rows = batches[b].coarse,
+                                                          .coarse_tables = b > 2});
+}
+
+/* One row of the highest codes, under a scale of 1. */
+static void check_highest_codes(uint32_t bits, const float values[RUN_COLUMNS]) {
+    qerror err;
+    matrix_layout layout;
+    assert_ok(
+        matrix_layout_init(&layout, (encoding){CODES_UNIFORM, bits, SCALES_F32, .group = 0}, 1, RUN_COLUMNS, &err));
+    float data[PANEL_ROWS + RUN_COLUMNS * PANEL_ROWS / sizeof(float)] = {1}, floats[RUN_COLUMNS], out[2][BAND_ROWS];
+    memset(data + PANEL_ROWS, 0xff, layout.bytes - layout.scale_bytes);
+    term_run terms[2];
+    matrix_input input = {1, .floats = floats};
+    input.runs[form_for(kernels->narrow_bits, layout.encoding)] = terms;
+    kernels->prepare(&(decoder_shape){0}, &(projection){0}, values, RUN_COLUMNS, &input, 0);
+    kernels->multiply(&(cpu_matrix){&layout, .data = (uint8_t *)data}, (row_range){0, 1}, &input, out[0]);
+    double weight = (1 << (bits - 1)) - 1, expected = 0, peak = 0;
+    for (size_t i = 0; i < RUN_COLUMNS; i++) {
+        expected += weight * values[i];
+        peak = fmax(peak, fabsf(values[i]));
+    }
+    assert_that(fabs(out[0][0] - expected) <= 0x1p-10 * RUN_COLUMNS * weight * peak, "%u bits: %g, not %g", bits,
+                out[0][0], expected);
+}
+
+/* Inputs of one sign and nearly one size make the largest sums, and some of them round up all together. */
+TEST(no_sum_overflows) {
+    random_state random = {8};
+    for (uint32_t trial = 0; trial < 900; trial++) {
+        float values[RUN_COLUMNS], size = (float)(trial % 2 ? 1 : -1), peak = 1 + 3 * (float)random_unit(&random);
+        for (size_t i = 0; i < RUN_COLUMNS; i++)
+            values[i] = size * (trial > 5 && i % 16 == 0 ? peak : 1);
+        check_highest_codes(6 + trial % 3, values);
+    }
+}
+
 TEST(nan_is_not_lost) {
     check_nan_is_not_lost(open_cpu, token_counts);
 }
 
 TEST(attention) {
     check_every_attention(open_cpu);
+}
+
+TEST(attention_over_several_slices) {
+    static const attention_case cases[] = {
+        {2, 1, 8, 4, CACHE_F32, .batches = {{0, 250}, {250, 12}, {262, 250}, {512, 1}, {510, 5}, {255, 1}}},
+        {5, 1, 8, 0, CACHE_INT8, .batches = {{0, 254}, {254, 7}, {261, 1}}},
+    };
+    int usual = omp_get_max_threads();
+    for (int threads = 1; threads <= 5; threads += 4) {
+        omp_set_num_threads(threads);
+        for (size_t i = 0; i < COUNT_OF(cases); i++)
+            check_attention(open_cpu, &cases[i]);
+    }
+    omp_set_num_threads(usual);
+}
+
+TEST(an_int8_cache) {
+    check_int8_cache(open_cpu);
 }
 
 TEST(embedding) {
@@ -69,11 +136,13 @@ TEST(damaged_weights_are_an_error) {
     check_damage_is_an_error(open_cpu);
 }
 
-TEST(quantized_logits_depend_on_neither_batch_nor_threads) {
+TEST(logits_depend_on_neither_batch_nor_threads) {
     qerror err;
     const char *folder = tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("llama"), 1);
-    assert_ok(
-        pack_with_rules(folder, "{\"_default\": \"int4wo-32\", \"*.up_proj\": \"nf4\"}", scratch_path("m.qm"), &err));
+    assert_ok(pack_with_rules(
+        folder,
+        "{\"_default\": \"int4wo-32\", \"*.up_proj\": \"nf4\", \"*.o_proj\": \"bf16\", \"*.k_proj\": \"int8wo\"}",
+        scratch_path("m.qm"), &err));
     int threads = omp_get_max_threads();
     omp_set_num_threads(1);
     float *stepped = tiny_logits(open_cpu, scratch_path("m.qm"), CACHE_F16, 0, 80);
@@ -89,18 +158,24 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_encoding_multiplies),
         cmocka_unit_test(norms_biases_and_activations_fuse),
+        cmocka_unit_test(coarse_rows_leave_the_others_fine),
+        cmocka_unit_test(no_sum_overflows),
         cmocka_unit_test(nan_is_not_lost),
         cmocka_unit_test(attention),
+        cmocka_unit_test(attention_over_several_slices),
+        cmocka_unit_test(an_int8_cache),
         cmocka_unit_test(embedding),
         cmocka_unit_test(whole_models),
         cmocka_unit_test(sequences_in_step),
         cmocka_unit_test(softmax_sums_match_double_precision),
         cmocka_unit_test(damaged_weights_are_an_error),
-        cmocka_unit_test(quantized_logits_depend_on_neither_batch_nor_threads),
+        cmocka_unit_test(logits_depend_on_neither_batch_nor_threads),
     };
     const cpu_kernels *sets[MAX_KERNEL_SETS + 1];
     size_t count = cpu_kernel_sets(sets);
+#ifdef __x86_64__
     sets[count++] = &emulated_avx512_kernels;
+#endif
     int failures = 0;
     for (size_t i = 0; i < count; i++) {
         kernels = sets[i];

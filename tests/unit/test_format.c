@@ -37,7 +37,7 @@ TEST(codes_of_every_width_lie_where_the_spec_says) {
         for (uint32_t row = 0; row < PANEL_ROWS; row++) {
             for (size_t c = 0; c < COLUMNS; c++)
                 codes[row][c] = (uint8_t)random_below(&random, 1U << bits);
-            panel_store_codes(&layout, panel, row, codes[row]);
+            panel_store_codes(&layout, panel, row, 1, codes[row]);
             panel_store_scale(&layout, panel, row, 0, bits_of_float(1));
             panel_store_scale(&layout, panel, row, 1, bits_of_float((float)row));
         }

@@ -90,6 +90,28 @@ TEST(scoring_only_the_last_tokens_gives_their_logits) {
     free(all);
 }
 
+/* Tokens near the start and the end stay fine, so a short prompt has no coarse ones at all. */
+TEST(only_the_middle_of_a_prompt_is_coarse) {
+    enum { LONG = 150 };
+    qerror err;
+    model packed;
+    int32_t tokens[TINY_PROMPT_TOKENS];
+    tiny_prompt(tokens);
+    assert_ok(model_open(&packed, pack_tiny(TINY_LLAMA, "{\"_default\": \"int4wo-32\"}"), &err));
+    const uint32_t lengths[] = {2 * FINE_TOKENS + 1, 2 * FINE_TOKENS + 2, LONG};
+    for (size_t i = 0; i < COUNT_OF(lengths); i++) {
+        float logits[2][TINY_VOCABULARY];
+        for (int coarse = 0; coarse < 2; coarse++) {
+            session *run = session_open(&packed, &(forward_options){cpu_backend_open, .allows_coarse = coarse}, &err);
+            assert_ok(run && session_feed(run, tokens, lengths[i], 1, logits[coarse], &err));
+            session_close(run);
+        }
+        double kl = mean_kl(logits[0], logits[1], 1);
+        assert_that(i ? kl > 0 && kl < 2e-3 : kl == 0, "KL %g after %u tokens", kl, lengths[i]);
+    }
+    model_close(&packed);
+}
+
 TEST(a_session_refuses_what_it_cannot_compute) {
     qerror err;
     tiny_model *tiny = tiny_model_make(TINY_LLAMA);
@@ -107,7 +129,7 @@ TEST(a_session_refuses_what_it_cannot_compute) {
         assert_fails(session_feed(run, (int32_t[]){1, 2, 3, 4}, 4, 1, logits, &err),
                      "4 tokens do not fit the context of 3");
         if (cache == CACHE_F16) assert_fails(session_feed(run, (int32_t[]){1, 2}, 2, 1, logits, &err), "not finite");
-        if (cache == CACHE_F32) assert_ok(session_feed(run, (int32_t[]){1, 2}, 2, 1, logits, &err));
+        if (cache != CACHE_F16) assert_ok(session_feed(run, (int32_t[]){1, 2}, 2, 1, logits, &err));
         session_close(run);
     }
     model_close(&packed);
@@ -120,6 +142,7 @@ int main(void) {
         cmocka_unit_test(gpt2_may_have_its_base_prefix_and_the_common_keys),
         cmocka_unit_test(a_tied_pair_may_be_saved_under_either_name_or_both),
         cmocka_unit_test(scoring_only_the_last_tokens_gives_their_logits),
+        cmocka_unit_test(only_the_middle_of_a_prompt_is_coarse),
         cmocka_unit_test(a_session_refuses_what_it_cannot_compute),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

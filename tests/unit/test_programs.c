@@ -147,6 +147,49 @@ TEST(generation_stops_for_each_reason) {
     assert_string_equal(json_text(result, "text"), "");
 }
 
+#define WITHOUT_NUL "sed s/u0000/u0001/g" /* which our parser refuses */
+
+static cJSON *take_member(const char *key) {
+    return cJSON_Duplicate(json_member(result, key), true);
+}
+
+TEST(speculation_leaves_the_tokens_unchanged) {
+    static const char *const settings[] = {"chat.qm", "bare.qm -n 37", "bare.qm -c 50 --kv-cache int8",
+                                           "chat.qm --temperature 0.1 --repeat-penalty 1.02 -s 3"};
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        run(0, "qrun %s --tokens 5,6,7,8,9,5,6,7,8,9,5,6 --json --no-speculation", settings[i]);
+        cJSON *plain = take_member("tokens");
+        assert_true(number("guesses") == 0);
+        run(0, "qrun %s --tokens 5,6,7,8,9,5,6,7,8,9,5,6 --json", settings[i]);
+        assert_that(number("right_guesses") > 0 && cJSON_Compare(plain, json_member(result, "tokens"), true), "%s",
+                    settings[i]);
+        cJSON_Delete(plain);
+    }
+}
+
+TEST(a_batch_holds_what_each_seed_gives_alone) {
+    enum { SEQUENCES = 5 };
+    const char *command = "qrun chat.qm -p hello --temperature 3 --repeat-penalty 1.2 -n 60 --stop a --stop b --stop c";
+    run(0, "%s -s 10 --batch-size %d --json | " WITHOUT_NUL, command, SEQUENCES);
+    cJSON *batch = take_member("sequences");
+    assert_int_equal(cJSON_GetArraySize(batch), SEQUENCES);
+    int shortest = INT32_MAX, longest = 0;
+    for (int i = 0; i < SEQUENCES; i++) {
+        run(0, "%s -s %d --json | " WITHOUT_NUL, command, 10 + i);
+        for (const cJSON *member = cJSON_GetArrayItem(batch, i)->child; member; member = member->next)
+            assert_true(cJSON_Compare(member, json_member(result, member->string), true));
+        shortest = MIN_OF(shortest, length_of("tokens"));
+        longest = MAX_OF(longest, length_of("tokens"));
+    }
+    assert_true(shortest < longest);
+    cJSON_Delete(batch);
+    run(0, "(%s -s 1; printf '\\n---\\n'; %s -s 2) >apart && %s -s 1 --batch-size 2 | cmp - apart", command, command,
+        command);
+    run(0, "qrun bare.qm --tokens 1 -c 2 --batch-size 256 | sort -u | wc -l");
+    assert_string_equal(out.data, "1\n");
+    expect_one_message(2, "qrun chat.qm -i --batch-size 2", "does not go with");
+}
+
 TEST(the_models_sampling_defaults_apply) {
     run(0, "cp -r chat warm && echo '{\"do_sample\": true, \"temperature\": 3, \"top_p\": 0.9}' "
            ">warm/generation_config.json &&"
@@ -176,6 +219,9 @@ TEST(logits_are_written_as_npy_without_a_tokenizer) {
         buffer_free(&file);
     }
     free(expected);
+    run(0, "qrun bare.qm --tokens 300,7,17 --logits last.npy --prefill 2 && cmp -i %zu:128 out.npy last.npy",
+        128 + TINY_VOCABULARY * sizeof(float));
+    expect_one_message(1, "qrun bare.qm --tokens 300,7,17 --logits last.npy --prefill 4", "only 3 tokens");
     run(0, "qrun bare.qm --tokens '[1, 2]' -n 4");
     assert_int_equal(cJSON_GetArraySize(result), 4);
 }
@@ -183,7 +229,7 @@ TEST(logits_are_written_as_npy_without_a_tokenizer) {
 TEST(the_benchmark_reports_its_fields) {
     static const char *const fields[] = {"prefill_tok_s",  "decode_tok_s",      "ttft_s",     "load_s",
                                          "bandwidth_gb_s", "peak_memory_bytes", "model_bytes"};
-    run(0, "qrun bare.qm --bench --depth 100 --num-samples 2 --profile --json");
+    run(0, "qrun bare.qm --bench --depth 100 --num-samples 2 --batch-size 3 --profile --json");
     for (size_t i = 0; i < COUNT_OF(fields); i++)
         assert_that(number(fields[i]) > 0, "%s", fields[i]);
     assert_true(number("decode_tokens") == 60 &&
@@ -202,6 +248,8 @@ int main(void) {
         cmocka_unit_test(prompts_go_through_the_template_as_text),
         cmocka_unit_test(a_seed_fixes_the_text_and_the_stream_equals_the_json),
         cmocka_unit_test(generation_stops_for_each_reason),
+        cmocka_unit_test(speculation_leaves_the_tokens_unchanged),
+        cmocka_unit_test(a_batch_holds_what_each_seed_gives_alone),
         cmocka_unit_test(the_models_sampling_defaults_apply),
         cmocka_unit_test(a_conversation_keeps_its_cache),
         cmocka_unit_test(logits_are_written_as_npy_without_a_tokenizer),
