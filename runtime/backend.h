@@ -47,8 +47,8 @@ typedef struct {
     output_mode output;
 
     /* Where a back end may round to 8 bits, if that makes it faster. Elsewhere it keeps at least 11. */
-    row_range coarse_rows; /* of the input */
-    bool coarse_tables;    /* the entries of the matrices' tables */
+    row_range coarse_rows;      /* of the input */
+    uint32_t coarse_table_rows; /* the entries of the matrices' tables, for this many rows at the input's end */
 } projection;
 
 /* Consecutive tokens of some sequences, all from one position. Whatever their caches hold from there on is overwritten.

@@ -120,6 +120,7 @@ void forward_begin(forward *self, token_batch batch) {
     if (self->profile) self->profile_clock = clock_seconds();
     self->batch = batch;
     self->coarse = (row_range){0};
+    self->coarse_table_rows = 0;
     self->device->ops->begin(self->device, &batch);
 }
 
@@ -133,7 +134,7 @@ void forward_embed(forward *self) {
 static void run_stage(forward *self, uint32_t layer, stage_role role, const float *in, float *out, uint32_t first) {
     projection what = self->layers[layer].stages[role];
     uint32_t count = batch_rows(&self->batch) - first;
-    what.coarse_tables = self->allows_coarse;
+    what.coarse_table_rows = MIN_OF(self->coarse_table_rows, count);
     if (!first) what.coarse_rows = self->coarse;
     if (self->observer.see) {
         wait_for_device(self);
@@ -175,6 +176,8 @@ void forward_model(forward *self, uint32_t distant, uint32_t scored, float *logi
     uint32_t layers = self->model->network.shape.layers, first_scored = batch_rows(&self->batch) - scored;
     uint32_t opening = FINE_TOKENS - MIN_OF(self->batch.position, FINE_TOKENS);
     if (self->allows_coarse && opening < distant) self->coarse = (row_range){opening, distant};
+    if (self->allows_coarse && opening < self->batch.count)
+        self->coarse_table_rows = batch_rows(&self->batch) - opening;
     forward_embed(self);
     for (uint32_t layer = 0; layer < layers; layer++)
         forward_layer(self, layer, first_cache_of(self, layer), layer + 1 < layers ? 0 : first_scored);

@@ -52,7 +52,8 @@ typedef struct {
     uint32_t logit_rows;
     bool allows_coarse;
     token_batch batch;
-    row_range coarse; /* of the batch */
+    row_range coarse; /* this and the next are the batch's, as in `projection` */
+    uint32_t coarse_table_rows;
     double profile_clock;
 } forward;
 
@@ -74,8 +75,9 @@ void forward_layer(forward *self, uint32_t layer, uint32_t first_cache, uint32_t
 /* Writes [count, vocabulary] to host memory. */
 void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logits);
 
-/* All three, for the logits of the last `scored` rows. The caches are divided evenly among the layers. The first
- * `distant` rows may be coarse: they must lie FINE_TOKENS or more before any token whose logits are wanted. */
+/* All three, for the logits of the last `scored` rows. The caches are divided evenly among the layers, and several
+ * sequences bring one token each. The first `distant` rows may be coarse: they must lie FINE_TOKENS or more before any
+ * token whose logits are wanted. The layers' tables may be coarse too, for all but the first tokens of a text. */
 void forward_model(forward *self, uint32_t distant, uint32_t scored, float *logits);
 
 /* Copies the first positions of every layer's cache from one sequence to another. */

@@ -138,7 +138,7 @@ static bool alloc_scratch(cpu_backend *self, qerror *err) {
     self->scratch = alloc_bytes(self, self->queue.threads * sizeof *self->scratch, err);
     if (!self->angles || !self->scratch) return false;
     for (thread_scratch *own = self->scratch; own < self->scratch + self->queue.threads; own++) {
-        *own = (thread_scratch){.results = alloc_bytes(self, sizeof(float[3][MAX_BATCH][BAND_ROWS]), err)};
+        *own = (thread_scratch){.results = alloc_bytes(self, sizeof(float[MAX_BANDS][2 * MAX_BATCH][BAND_ROWS]), err)};
         if (!own->results || !alloc_input(self, 1, &own->input, err)) return false;
     }
     return alloc_input(self, MAX_BATCH, &self->input, err);

@@ -7,7 +7,7 @@
 
 enum {
     STRIPS = PANEL_ROWS / LANES, /* the vectors of a line */
-    PREFETCH_BYTES = 8192,       /* ahead of the weights being read: hardware prefetch stops at each page */
+    PREFETCH_BYTES = 6144,       /* ahead of the weights being read: hardware prefetch stops at each page */
     NARROW_BITS = SHORT_SUMS ? 6 : 8,
 };
 

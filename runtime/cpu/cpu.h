@@ -21,7 +21,7 @@ typedef struct {
 
 /* What one thread keeps to itself. */
 typedef struct {
-    alignas(LINE_BYTES) float *results; /* of a band: a row for each token, and then one for each term */
+    alignas(LINE_BYTES) float *results; /* of MAX_BANDS bands */
     input_memory input;                 /* of one token */
     uint64_t prepared;                  /* the projection that it was last filled for */
 } thread_scratch;

@@ -81,16 +81,18 @@ ALWAYS_INLINE void add_floats(code_kind codes, float_product p, uint32_t count) 
     }
 }
 
-static void multiply_floats(const cpu_matrix *matrix, row_range panels, const matrix_input *input, float *out) {
-    const matrix_layout *layout = matrix->layout;
-    float_product p = {NULL, ROUND_UP(layout->columns, 2), input->floats, input->stride, .out_stride = BAND_ROWS};
-    for (uint32_t panel = panels.first; panel < panels.end; panel++, out += PANEL_ROWS) {
-        p.weights = matrix->data + panel_offset(layout, panel);
-        p.out = out;
-        switch (layout->encoding.codes) {
-        case CODES_BF16: add_floats(CODES_BF16, p, input->tokens); break;
-        case CODES_F16: add_floats(CODES_F16, p, input->tokens); break;
-        default: add_floats(CODES_F32, p, input->tokens);
+static void multiply_floats(const cpu_band *bands, size_t count, const matrix_input *input) {
+    for (const cpu_band *band = bands; band < bands + count; band++) {
+        const matrix_layout *layout = band->matrix->layout;
+        float_product p = {NULL, ROUND_UP(layout->columns, 2), input->floats, input->stride, band->out, BAND_ROWS};
+        memset(band->out, 0, input->tokens * sizeof(float[BAND_ROWS]));
+        for (uint32_t panel = band->panels.first; panel < band->panels.end; panel++, p.out += PANEL_ROWS) {
+            p.weights = band->matrix->data + panel_offset(layout, panel);
+            switch (layout->encoding.codes) {
+            case CODES_BF16: add_floats(CODES_BF16, p, input->tokens); break;
+            case CODES_F16: add_floats(CODES_F16, p, input->tokens); break;
+            default: add_floats(CODES_F32, p, input->tokens);
+            }
         }
     }
 }

@@ -11,7 +11,6 @@ enum {
     UNPACKED_BLOCK_BYTES = BLOCK_QUADS * LINE_BYTES,
     UNPACKED_PANEL_BYTES = RUN_BLOCKS * UNPACKED_BLOCK_BYTES,
     STREAM_TILE_TERMS = 4,
-    MAX_STREAMED_TERMS = 16,
 };
 
 /* Some terms times some strips, over one span. The first three are constants wherever it is passed. */
@@ -80,6 +79,13 @@ ALWAYS_INLINE void add_tile(tile at) {
     }
 }
 
+ALWAYS_INLINE void add_next_tile(tile *at, uint32_t terms) {
+    at->terms = terms;
+    add_tile(*at);
+    at->inputs += terms;
+    at->out += terms * BAND_ROWS;
+}
+
 /* The first `count` terms of an input. */
 typedef struct {
     const term_run *runs;
@@ -90,35 +96,36 @@ ALWAYS_INLINE const term_run *terms_of_span(term_list terms, span part) {
     return terms.runs + (size_t)(part.first / RUN_BLOCKS) * terms.stride;
 }
 
-/* For an even number of terms. */
-ALWAYS_INLINE void stream_panels(code_format format, const matrix_view *matrix, row_range panels, term_list terms,
-                                 float *out) {
-    for (uint32_t index = panels.first; index < panels.end; index++, out += PANEL_ROWS) {
-        panel_view panel;
-        open_panel(matrix, index, &panel);
-        for (span part = {0}; part.end < matrix->layout->blocks;) {
-            part = span_after(matrix->layout, part);
-            strip_scales scales[STRIPS];
-            load_scales(matrix, &panel, part.group, scales);
-            const uint8_t *ahead = panel.scales + stream_offset(matrix->layout, part) + PREFETCH_BYTES;
-            prefetch_range(ahead, LINE_BYTES);
-            tile at = {format,
-                       STREAM_TILE_TERMS,
-                       STRIPS,
-                       matrix->table,
-                       panel.codes + (size_t)part.first * format.bits * LINE_BYTES,
-                       scales,
-                       terms_of_span(terms, part),
-                       part,
-                       out,
-                       ahead + matrix->layout->group_bytes};
-            for (uint32_t tiles = terms.count / STREAM_TILE_TERMS; tiles; tiles--) {
-                add_tile(at);
-                at.inputs += at.terms;
-                at.out += at.terms * BAND_ROWS;
-            }
-            at.terms = 2;
-            if (terms.count % STREAM_TILE_TERMS) add_tile(at);
+/* Terms come in pairs, but for the rest of a table. */
+ALWAYS_INLINE void stream_span(code_format format, const matrix_view *matrix, panel_view *panel, span part,
+                               term_list terms, float *out) {
+    strip_scales scales[STRIPS];
+    load_scales(matrix, panel, part.group, scales);
+    const uint8_t *ahead = panel->scales + stream_offset(matrix->layout, part) + PREFETCH_BYTES;
+    prefetch_range(ahead, LINE_BYTES);
+    tile at = {format, .strips = STRIPS, .table = matrix->table, .scales = scales, .part = part};
+    at.codes = panel->codes + (size_t)part.first * format.bits * LINE_BYTES;
+    at.ahead = ahead + matrix->layout->group_bytes;
+    at.inputs = terms_of_span(terms, part);
+    at.out = out;
+    for (uint32_t tiles = terms.count / STREAM_TILE_TERMS; tiles; tiles--)
+        add_next_tile(&at, STREAM_TILE_TERMS);
+    if (terms.count & 2) add_next_tile(&at, 2);
+    if (terms.count & 1 && format.has_table) add_next_tile(&at, 1);
+}
+
+/* The first band has no fewer panels than the second. */
+ALWAYS_INLINE void stream_bands(code_format format, const matrix_view *matrices, const cpu_band *bands, size_t count,
+                                term_list terms) {
+    for (uint32_t p = 0; bands->panels.first + p < bands->panels.end; p++) {
+        panel_view panels[MAX_BANDS];
+        if (bands[count - 1].panels.first + p == bands[count - 1].panels.end) count--;
+        for (size_t b = 0; b < count; b++)
+            open_panel(&matrices[b], bands[b].panels.first + p, &panels[b]);
+        for (span part = {0}; part.end < matrices->layout->blocks;) {
+            part = span_after(matrices->layout, part);
+            for (size_t b = 0; b < count; b++)
+                stream_span(format, &matrices[b], &panels[b], part, terms, bands[b].out + p * PANEL_ROWS);
         }
     }
 }
@@ -162,8 +169,8 @@ __attribute__((noinline)) static void add_tiles(term_form form, const unpacked_s
 }
 
 /* A tile that reaches past the last panel repeats it, into rows of `out` that nobody reads. */
-ALWAYS_INLINE void unpack_panels(code_format format, const matrix_view *matrix, row_range range, term_list terms,
-                                 float *out) {
+ALWAYS_INLINE void unpack_band(code_format format, const matrix_view *matrix, row_range range, term_list terms,
+                               float *out) {
     const size_t block_bytes = format.bits * LINE_BYTES;
     const size_t next_band = (range.end - range.first) * matrix->layout->panel_bytes;
     unpacked_span weights;
@@ -191,33 +198,26 @@ ALWAYS_INLINE void unpack_panels(code_format format, const matrix_view *matrix, 
     }
 }
 
-ALWAYS_INLINE void add_codes(uint32_t bits, bool has_table, const matrix_view *matrix, row_range panels,
-                             term_list terms, float *out) {
+ALWAYS_INLINE void add_codes(uint32_t bits, bool has_table, const matrix_view *matrices, const cpu_band *bands,
+                             size_t count, term_list terms) {
     const encoding stored = {.codes = has_table ? CODES_TABLE : CODES_UNIFORM, .bits = bits};
     const code_format format = {bits, has_table, .form = form_for(NARROW_BITS, stored)};
-    if (terms.count % 2 || terms.count > MAX_STREAMED_TERMS)
-        unpack_panels(format, matrix, panels, terms, out);
+    if (terms.count <= MAX_STREAMED_TERMS && (has_table || terms.count % 2 == 0))
+        stream_bands(format, matrices, bands, count, terms);
     else
-        stream_panels(format, matrix, panels, terms, out);
+        for (size_t b = 0; b < count; b++)
+            unpack_band(format, &matrices[b], bands[b].panels, terms, bands[b].out);
 }
 
-__attribute__((noinline)) static void add_table_codes(const cpu_matrix *matrix, const byte_table *table,
-                                                      row_range panels, term_list terms, float *out) {
-    matrix_view view = view_of_table(matrix, table);
-    add_codes(TABLE_BITS, true, &view, panels, terms, out);
+__attribute__((noinline)) static void add_table_codes(bool of_rest, const cpu_band *bands, size_t count,
+                                                      term_list terms) {
+    matrix_view views[MAX_BANDS];
+    for (size_t b = 0; b < count; b++)
+        views[b] = view_of_table(bands[b].matrix, of_rest ? &bands[b].matrix->table_rest : &bands[b].matrix->table);
+    add_codes(TABLE_BITS, true, views, bands, count, terms);
 }
 
-static void multiply_integers(const cpu_matrix *matrix, row_range panels, const matrix_input *input, float *out) {
-    encoding stored = matrix->layout->encoding;
-    term_list terms = {input->runs[form_for(NARROW_BITS, stored)], term_count(input), term_count(input)};
-    if (stored.codes == CODES_TABLE) {
-        add_table_codes(matrix, &matrix->table, panels, terms, out);
-        terms.count = input->tokens; /* the product of two rests is too small to matter */
-        if (matrix->table_rest.step != 0) add_table_codes(matrix, &matrix->table_rest, panels, terms, out);
-    } else {
-        matrix_view view = view_of_grid(matrix);
-        WITH_CONSTANT(bits, stored.bits, 8, add_codes(bits, false, &view, panels, terms, out))
-    }
+static void add_second_terms(const matrix_input *input, float *out) {
     for (uint32_t token = 0; token < input->tokens; token++) {
         size_t second = second_term(input, token);
         for (size_t i = 0; second && i < BAND_ROWS; i += LANES) {
@@ -225,4 +225,22 @@ static void multiply_integers(const cpu_matrix *matrix, row_range panels, const 
             vf_store(sum, vf_load(sum) + vf_load(out + second * BAND_ROWS + i));
         }
     }
+}
+
+/* The bands have the same kind of codes, and the same groups. */
+static void multiply_integers(const cpu_band *bands, size_t count, const matrix_input *input) {
+    encoding stored = bands->matrix->layout->encoding;
+    term_list terms = {input->runs[form_for(NARROW_BITS, stored)], term_count(input), term_count(input)};
+    for (size_t b = 0; b < count; b++)
+        memset(bands[b].out, 0, terms.count * sizeof(float[BAND_ROWS]));
+    if (stored.codes == CODES_TABLE) {
+        add_table_codes(false, bands, count, terms);
+        terms.count = input->fine_table_tokens; /* the product of two rests is too small to matter */
+        if (terms.count) add_table_codes(true, bands, count, terms);
+    } else {
+        const matrix_view views[] = {view_of_grid(bands[0].matrix), view_of_grid(bands[count - 1].matrix)};
+        WITH_CONSTANT(bits, stored.bits, 8, add_codes(bits, false, views, bands, count, terms))
+    }
+    for (size_t b = 0; b < count; b++)
+        add_second_terms(input, bands[b].out);
 }

@@ -16,6 +16,8 @@ enum {
     MAX_RUN_CHAINS = 2 * RUN_BLOCKS,
     BAND_PANELS = 4, /* that share one read of the input */
     BAND_ROWS = BAND_PANELS * PANEL_ROWS,
+    MAX_BANDS = 2,
+    MAX_STREAMED_TERMS = 16, /* more share one unpacking of the weights */
 };
 
 /* One term over one run. A chain is a block of it, or half of one. A value is code * its chain's factor * scale. */
@@ -33,6 +35,7 @@ typedef enum { FOR_NARROW_WEIGHTS, FOR_WIDE_WEIGHTS, TERM_FORMS } term_form;
 typedef struct {
     uint32_t tokens;
     row_range coarse;
+    uint32_t fine_table_tokens; /* the first ones, which also meet the rest of a table */
     const float *column_scales; /* the matrix's, or NULL */
     float *floats;              /* [tokens, stride], zero past the last column */
     size_t stride;
@@ -52,8 +55,15 @@ static inline uint32_t second_term(const matrix_input *input, uint32_t token) {
 typedef struct {
     const matrix_layout *layout;
     const uint8_t *data;
-    byte_table table, table_rest; /* for CODES_TABLE; the rest is left out if its step is 0 */
+    byte_table table, table_rest; /* for CODES_TABLE */
 } cpu_matrix;
+
+/* Up to BAND_PANELS panels of a matrix. */
+typedef struct {
+    const cpu_matrix *matrix;
+    row_range panels;
+    float *out; /* [token][BAND_ROWS], with room for a row for each term */
+} cpu_band;
 
 enum {
     PAGE_POSITIONS = 64,
@@ -106,9 +116,9 @@ typedef struct {
     /* Copies a row of `columns`, normalized or scaled as its matrices ask, to input->floats, and rounds it to terms. */
     void (*prepare)(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns,
                     const matrix_input *input, uint32_t token);
-    /* out[token][BAND_ROWS] = the rows of up to BAND_PANELS panels times each token's input. `out` has room for a row
-     * for each term. A token's result does not depend on the others. */
-    void (*multiply)(const cpu_matrix *matrix, row_range panels, const matrix_input *input, float *out);
+    /* Multiplies the rows of one or two bands by each token's input. A token's result does not depend on the others.
+     * Up to MAX_STREAMED_TERMS, two bands are read in turns: if they lie far apart, memory then delivers more. */
+    void (*multiply)(const cpu_band *bands, size_t count, const matrix_input *input);
     /* values = activation(values), times `factors` unless that is NULL. `count` is a multiple of 16. */
     void (*activate)(activation function, float *values, const float *factors, size_t count);
 

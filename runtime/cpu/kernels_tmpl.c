@@ -21,10 +21,16 @@ static void prepare(const decoder_shape *shape, const projection *what, const fl
     round_to_terms(input, token, DIV_UP(columns, BLOCK_COLUMNS));
 }
 
-static void multiply(const cpu_matrix *matrix, row_range panels, const matrix_input *input, float *out) {
-    bool is_float = encoding_is_float(matrix->layout->encoding);
-    memset(out, 0, (is_float ? input->tokens : term_count(input)) * sizeof(float[BAND_ROWS]));
-    (is_float ? multiply_floats : multiply_integers)(matrix, panels, input, out);
+static bool are_alike(encoding a, encoding b) {
+    return a.codes == b.codes && a.bits == b.bits && a.group == b.group;
+}
+
+static void multiply(const cpu_band *bands, size_t count, const matrix_input *input) {
+    for (size_t b = 0, together; b < count; b += together) {
+        encoding stored = bands[b].matrix->layout->encoding;
+        together = b + 1 < count && are_alike(stored, bands[b + 1].matrix->layout->encoding) ? 2 : 1;
+        (encoding_is_float(stored) ? multiply_floats : multiply_integers)(bands + b, together, input);
+    }
 }
 
 const cpu_kernels KERNELS = {

@@ -11,6 +11,7 @@ typedef struct {
     uint64_t number;
     cpu_matrix matrices[MAX_LINEAR_PARTS];
     uint32_t band_panels;
+    bool pairs_halves; /* a task takes a band from each half of a matrix */
     float *out;
     size_t out_width;
 } projection_job;
@@ -50,8 +51,8 @@ static matrix_input input_for(const projection_job *job, thread_scratch *own) {
     return input;
 }
 
-static uint32_t band_count(const projection_job *job, uint32_t part) {
-    return DIV_UP(job->matrices[part].layout->panels, job->band_panels);
+static uint32_t task_count(const projection_job *job, uint32_t part) {
+    return DIV_UP(job->matrices[part].layout->panels, job->band_panels << job->pairs_halves);
 }
 
 static inline void write_rows(bool adds, const float *restrict results, size_t rows, float *restrict out) {
@@ -60,49 +61,72 @@ static inline void write_rows(bool adds, const float *restrict results, size_t r
         out[r] = adds ? out[r] + results[r] : results[r];
 }
 
-static void multiply_band(const projection_job *job, uint32_t part, row_range rows, const matrix_input *input,
-                          float *results) {
-    const float *bias = job->what.parts[part].bias;
-    row_range panels = {rows.first / PANEL_ROWS, DIV_UP(rows.end, PANEL_ROWS)};
-    if (job->has_unchecked) cpu_check_panels(job->self, job->what.parts[part].weight, panels);
-    job->self->kernels->multiply(&job->matrices[part], panels, input, results);
-    for (size_t t = 0; bias && t < input->tokens; t++)
-        write_rows(true, bias + rows.first, rows.end - rows.first, results + t * BAND_ROWS);
+/* It may be empty. */
+static cpu_band band_at(const projection_job *job, uint32_t part, uint32_t index, float *out) {
+    uint32_t first = index * job->band_panels,
+             end = MIN_OF(first + job->band_panels, job->matrices[part].layout->panels);
+    cpu_band band = {&job->matrices[part], .panels = {first, MAX_OF(first, end)}};
+    band.out = out;
+    if (job->has_unchecked && first < end) cpu_check_panels(job->self, job->what.parts[part].weight, band.panels);
+    return band;
 }
 
-static void run_band(const void *context, size_t task, uint32_t thread) {
+static size_t rows_of(const cpu_band *band) {
+    return MIN_OF(band->panels.end * PANEL_ROWS, band->matrix->layout->rows) - band->panels.first * PANEL_ROWS;
+}
+
+static void add_bias(const projection_job *job, const cpu_band *band) {
+    const float *bias = job->what.parts[band->matrix - job->matrices].bias;
+    for (size_t t = 0; bias && t < job->input.tokens; t++)
+        write_rows(true, bias + band->panels.first * PANEL_ROWS, rows_of(band), band->out + t * BAND_ROWS);
+}
+
+/* `out` is where the matrix's first row goes. `partner` is a gate's, or NULL. */
+static void deliver(const projection_job *job, const cpu_band *band, const cpu_band *partner, float *out) {
+    output_mode mode = job->what.output;
+    size_t rows = rows_of(band);
+    out += (size_t)band->panels.first * PANEL_ROWS;
+    for (size_t t = 0; t < job->input.tokens; t++, out += job->out_width) {
+        float *results = band->out + t * BAND_ROWS;
+        if (mode == OUTPUT_GATE || mode == OUTPUT_ACTIVATE)
+            job->self->kernels->activate(job->self->config.shape->activation, results,
+                                         partner ? partner->out + t * BAND_ROWS : NULL, ROUND_UP(rows, PANEL_ROWS));
+        if (mode == OUTPUT_ADD)
+            write_rows(true, results, rows, out);
+        else
+            write_rows(false, results, rows, out);
+    }
+}
+
+static void run_bands(const void *context, size_t task, uint32_t thread) {
     const projection_job *job = context;
-    const cpu_backend *self = job->self;
-    uint32_t part = 0, band = (uint32_t)task, height = job->band_panels * PANEL_ROWS;
+    thread_scratch *own = &job->self->scratch[thread];
+    uint32_t part = 0, index = (uint32_t)task;
     float *out = job->out;
-    for (; band >= band_count(job, part); part++) {
-        band -= band_count(job, part);
+    for (; index >= task_count(job, part); part++) {
+        index -= task_count(job, part);
         out += job->matrices[part].layout->rows;
     }
-    row_range rows = {band * height, MIN_OF((band + 1) * height, job->matrices[part].layout->rows)};
-    matrix_input input = input_for(job, &self->scratch[thread]);
-    output_mode mode = job->what.output;
-    float *results = self->scratch[thread].results, *factors = results + input.tokens * BAND_ROWS;
-    multiply_band(job, part, rows, &input, results);
-    if (mode == OUTPUT_GATE) multiply_band(job, 1, rows, &input, factors);
-    out += rows.first;
-    for (size_t t = 0; t < input.tokens; t++, out += job->out_width, results += BAND_ROWS, factors += BAND_ROWS) {
-        if (mode == OUTPUT_GATE || mode == OUTPUT_ACTIVATE)
-            self->kernels->activate(self->config.shape->activation, results, mode == OUTPUT_GATE ? factors : NULL,
-                                    height);
-        if (mode == OUTPUT_ADD)
-            write_rows(true, results, rows.end - rows.first, out);
-        else
-            write_rows(false, results, rows.end - rows.first, out);
-    }
+    matrix_input input = input_for(job, own);
+    float *second_out = own->results + term_count(&input) * BAND_ROWS;
+    bool is_gate = job->what.output == OUTPUT_GATE;
+    cpu_band bands[MAX_BANDS] = {band_at(job, part, index, own->results)};
+    if (is_gate) bands[1] = band_at(job, 1, index, second_out);
+    if (job->pairs_halves) bands[1] = band_at(job, part, task_count(job, part) + index, second_out);
+    size_t count = bands[1].panels.first < bands[1].panels.end ? 2 : 1;
+    job->self->kernels->multiply(bands, count, &input);
+    for (size_t b = 0; b < count; b++)
+        add_bias(job, &bands[b]);
+    deliver(job, &bands[0], is_gate ? &bands[1] : NULL, out);
+    if (!is_gate && count == 2) deliver(job, &bands[1], NULL, out);
 }
 
-static cpu_matrix open_matrix(cpu_backend *self, const qtensor *weight, bool coarse_table) {
+static cpu_matrix open_matrix(cpu_backend *self, const qtensor *weight) {
     cpu_matrix matrix = {&weight->layout, .data = qfile_data(self->config.file, weight->offset)};
     if (weight->layout.encoding.codes != CODES_TABLE) return matrix;
     round_table(&self->table, (const void *)matrix.data);
     matrix.table = self->table.nearest;
-    if (!coarse_table) matrix.table_rest = self->table.rest;
+    matrix.table_rest = self->table.rest;
     return matrix;
 }
 
@@ -112,12 +136,12 @@ void cpu_project(backend *base, const projection *what, const float *in, float *
     projection_job job = {self, *what, in, .number = ++self->projections};
     job.out = out;
     uint32_t stacked = what->output == OUTPUT_GATE ? 1 : what->count;
-    size_t panels = 0, bands = 0;
+    size_t panels = 0, tasks = 0;
     for (uint32_t i = 0; i < what->count; i++) {
         const qtensor *weight = what->parts[i].weight;
         const matrix_layout *layout = &weight->layout;
         job.has_unchecked |= !qfile_is_checked(self->config.file, weight->offset, weight->bytes);
-        job.matrices[i] = open_matrix(self, weight, what->coarse_tables);
+        job.matrices[i] = open_matrix(self, weight);
         if (encoding_is_float(layout->encoding))
             job.needs_floats = true;
         else
@@ -126,13 +150,17 @@ void cpu_project(backend *base, const projection *what, const float *in, float *
         panels += layout->panels;
         job.out_width += layout->rows;
     }
-    job.input = (matrix_input){count, what->coarse_rows, matrix_column_scales(first, job.matrices[0].data),
-                               .stride = input_stride(first->columns)};
+    job.input =
+        (matrix_input){count, what->coarse_rows, count - what->coarse_table_rows,
+                       matrix_column_scales(first, job.matrices[0].data), .stride = input_stride(first->columns)};
+    bool is_streamed = term_count(&job.input) <= MAX_STREAMED_TERMS;
+    job.pairs_halves = is_streamed && what->output != OUTPUT_GATE && panels >= wanted_tasks(self) / 2;
     job.band_panels = BAND_PANELS;
-    while (job.band_panels > (count > 1 ? 2 : 1) && panels / job.band_panels < wanted_tasks(self))
+    while (job.band_panels > (is_streamed ? 1 : 2) &&
+           panels / (job.band_panels << job.pairs_halves) < wanted_tasks(self))
         job.band_panels /= 2;
     for (uint32_t i = 0; i < stacked; i++)
-        bands += band_count(&job, i);
+        tasks += task_count(&job, i);
     if (count > 1) queue_add(&self->queue, prepare_for_all, count, &job, sizeof job);
-    queue_add(&self->queue, run_band, bands, &job, sizeof job);
+    queue_add(&self->queue, run_bands, tasks, &job, sizeof job);
 }

@@ -93,10 +93,10 @@ typedef struct {
 /* Float weights allow an error of 2^-14. Quantized ones allow 2^-9, which leaves room for both factors to be rounded to
  * 11 bits, as f16 does. A coarse table errs by up to 2^-8 in each entry. A coarse row errs by about 2^-7 of its length.
  */
-static double allowance(const projection *what, const matrix_layout *layout, size_t token) {
+static double allowance(const projection *what, const matrix_layout *layout, size_t token, size_t tokens) {
     if (encoding_is_float(layout->encoding)) return 0x1p-14;
     if (token >= what->coarse_rows.first && token < what->coarse_rows.end) return 0x1p-5;
-    return what->coarse_tables && layout->encoding.codes == CODES_TABLE ? 0x1p-7 : 0x1p-9;
+    return token + what->coarse_table_rows >= tokens && layout->encoding.codes == CODES_TABLE ? 0x1p-7 : 0x1p-9;
 }
 
 /* Errors are judged against the largest weight times the input's length. */
@@ -122,7 +122,8 @@ static double *bound_projection(rig *both, const projection *what, const float *
         for (uint32_t row = 0; row < matrix->layout.rows; row++) {
             matrix_decode_row(&matrix->layout, qfile_data(both->file, matrix->offset), row, weights);
             for (size_t t = 0; t < tokens; t++, next++) {
-                *next = bound_product(&matrix->layout, weights, x + t * columns, allowance(what, &matrix->layout, t));
+                *next = bound_product(&matrix->layout, weights, x + t * columns,
+                                      allowance(what, &matrix->layout, t, tokens));
                 next->value += what->parts[part].bias ? what->parts[part].bias[row] : 0;
             }
         }
@@ -174,7 +175,7 @@ static projection_run prepare_projection(rig *both, backend_opener *open, const 
     projection_run run = {.tested = {.count = parts,
                                      .output = test->output,
                                      .coarse_rows = test->coarse_rows,
-                                     .coarse_tables = test->coarse_tables}};
+                                     .coarse_table_rows = test->coarse_table_rows}};
     run.reference = run.tested;
     run.width = test->output == OUTPUT_GATE ? rows / 2 : rows;
     for (uint32_t i = 0; i < parts; i++) {

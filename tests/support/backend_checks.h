@@ -14,7 +14,7 @@ typedef struct {
     norm_kind norm;
     float outlier; /* if not 0, the size of a few inputs; the others are near 1 */
     row_range coarse_rows;
-    bool coarse_tables;
+    uint32_t coarse_table_rows;
 } projection_case;
 
 typedef struct {

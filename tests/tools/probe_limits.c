@@ -1,5 +1,7 @@
-/* Measures what this machine allows, on all threads: reading a mapped file, and 8-bit dot products. Prints JSON. */
+/* Measures what this machine allows, on all threads: 8-bit dot products, and reading a mapped file, with software
+ * prefetch or without, whichever is faster. Prints JSON. */
 #include "common/clock.h"
+#include "common/cores.h"
 #include "common/memory.h"
 #include "common/vectorize.h"
 #include "format/qfile.h"
@@ -10,33 +12,37 @@
 #include <immintrin.h>
 #endif
 
-enum { PASSES = 5, PIECE_BYTES = 1 << 20, PREFETCH_BYTES = 2048, CHAINS = 12, ROUNDS = 1 << 23 };
+enum { PASSES = 3, PIECE_BYTES = 1 << 20, PREFETCH_BYTES = 8192, CHAINS = 12, ROUNDS = 1 << 23 };
 
 typedef uint64_t line __attribute__((vector_size(LINE_BYTES)));
 
-VECTORIZED static uint64_t read_piece(const line *lines) {
+/* Reads one piece, or with two streams half a piece each from `lines` and from `far`. */
+VECTORIZED static uint64_t read_piece(const line *lines, const line *far, bool prefetches) {
     uint64_t sum[4] = {0};
     for (size_t i = 0; i < PIECE_BYTES / LINE_BYTES; i++) {
-        __builtin_prefetch(lines + i + PREFETCH_BYTES / LINE_BYTES);
+        const line *next = far ? (i % 2 ? far : lines) + i / 2 : lines + i;
+        if (prefetches) __builtin_prefetch(next + PREFETCH_BYTES / LINE_BYTES, 0, 2);
         for (int word = 0; word < 4; word++)
-            sum[word] ^= lines[i][word] ^ lines[i][word + 4];
+            sum[word] ^= (*next)[word] ^ (*next)[word + 4];
     }
     return sum[0] ^ sum[1] ^ sum[2] ^ sum[3];
 }
 
-static double read_gb_s(const qfile *file) {
+/* The mean of some passes, after one that maps the pages. */
+static double read_gb_s(const qfile *file, size_t streams, bool prefetches) {
     size_t pieces = qfile_bytes(file) / PIECE_BYTES;
-    double fastest = INFINITY;
-    for (int pass = 0; pass < PASSES; pass++) {
-        double start = clock_seconds();
-#pragma omp parallel for schedule(dynamic)
+    double start = 0;
+    for (int pass = 0; pass <= PASSES; pass++) {
+        if (pass == 1) start = clock_seconds();
+#pragma omp parallel for schedule(static)
         for (size_t piece = 0; piece < pieces; piece++) {
-            volatile uint64_t kept = read_piece((const void *)qfile_data(file, piece * PIECE_BYTES));
+            const void *lines = qfile_data(file, piece * PIECE_BYTES / streams);
+            const void *far = streams == 2 ? qfile_data(file, (pieces + piece) * PIECE_BYTES / 2) : NULL;
+            volatile uint64_t kept = read_piece(lines, far, prefetches);
             (void)kept;
         }
-        fastest = fmin(fastest, clock_seconds() - start);
     }
-    return (double)pieces * PIECE_BYTES / fastest / 1e9;
+    return (double)pieces * PIECE_BYTES * PASSES / (clock_seconds() - start) / 1e9;
 }
 
 #ifdef __x86_64__
@@ -84,8 +90,10 @@ int main(int argc, char **argv) {
         error_print("probe_limits", &err);
         return EXIT_FAILURE;
     }
+    set_thread_count(0);
     cJSON *limits = must(cJSON_CreateObject());
-    cJSON_AddNumberToObject(limits, "read_gb_s", read_gb_s(file));
+    cJSON_AddNumberToObject(limits, "read_gb_s", fmax(read_gb_s(file, 1, true), read_gb_s(file, 1, false)));
+    cJSON_AddNumberToObject(limits, "two_stream_gb_s", fmax(read_gb_s(file, 2, true), read_gb_s(file, 2, false)));
     cJSON_AddNumberToObject(limits, "int8_gops", int8_gops());
     json_print_and_delete(limits);
     qfile_close(file);

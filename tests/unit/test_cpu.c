@@ -25,6 +25,17 @@ TEST(norms_biases_and_activations_fuse) {
     check_every_fusion(open_cpu, token_counts);
 }
 
+/* How rows are cut into bands, and those are paired, depends on their number and on the threads'. */
+TEST(every_height_multiplies) {
+    const encoding *e = sample_encodings;
+    int usual = omp_get_max_threads();
+    omp_set_num_threads(1);
+    for (uint32_t rows = 50; rows < 1300; rows += rows / 4)
+        check_projection(open_cpu,
+                         &(projection_case){{e[rows % 4], e[2]}, {rows, 35}, 40, rows % 3 ? 1 : 9, .has_bias = true});
+    omp_set_num_threads(usual);
+}
+
 TEST(coarse_rows_leave_the_others_fine) {
     static const struct {
         uint32_t tokens;
@@ -38,7 +49,7 @@ TEST(coarse_rows_leave_the_others_fine) {
                                                           batches[b].tokens,
                                                           .outlier = b % 2 ? 3000 : 0,
                                                           .coarse_rows = batches[b].coarse,
-                                                          .coarse_tables = b > 2});
+                                                          .coarse_table_rows = batches[b].tokens * 2 / 3});
 }
 
 /* One row of the highest codes, under a scale of 1. */
@@ -53,7 +64,7 @@ static void check_highest_codes(uint32_t bits, const float values[RUN_COLUMNS]) 
     matrix_input input = {1, .floats = floats};
     input.runs[form_for(kernels->narrow_bits, layout.encoding)] = terms;
     kernels->prepare(&(decoder_shape){0}, &(projection){0}, values, RUN_COLUMNS, &input, 0);
-    kernels->multiply(&(cpu_matrix){&layout, .data = (uint8_t *)data}, (row_range){0, 1}, &input, out[0]);
+    kernels->multiply(&(cpu_band){&(cpu_matrix){&layout, .data = (uint8_t *)data}, {0, 1}, out[0]}, 1, &input);
     double weight = (1 << (bits - 1)) - 1, expected = 0, peak = 0;
     for (size_t i = 0; i < RUN_COLUMNS; i++) {
         expected += weight * values[i];
@@ -158,6 +169,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_encoding_multiplies),
         cmocka_unit_test(norms_biases_and_activations_fuse),
+        cmocka_unit_test(every_height_multiplies),
         cmocka_unit_test(coarse_rows_leave_the_others_fine),
         cmocka_unit_test(no_sum_overflows),
         cmocka_unit_test(nan_is_not_lost),
