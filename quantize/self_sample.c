@@ -47,7 +47,8 @@ bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_orde
     for (size_t i = 0; i < draft->network_count; i++)
         if (!stream_item(&(destination){.memory = self->mapping}, draft, i, NULL, err)) return false;
     self->model = (model){qfile_over_memory(source->folder, self->mapping), draft->network};
-    const forward_options options = {cpu_backend_open, order.length, CACHE_F16, .cache_memory = self->mapping + offset};
+    const forward_options options = {cpu_backend_open, order.length, CACHE_F16, .cache_memory = self->mapping + offset,
+                                     .allows_coarse = true};
     return forward_open(&self->pass, &self->model, &options, cache_count(shape, order), err);
 }
 
@@ -86,7 +87,7 @@ static bool write_round(self_sampler *self, sequence_round *round, size_t first,
     for (uint32_t position = 0; position < length; position++) {
         if (position) {
             forward_begin(&self->pass, (token_batch){round->latest, 1, position - 1, round->count});
-            forward_model(&self->pass, 0, round->count, round->logits);
+            forward_model(&self->pass, round->count, round->count, round->logits);
             if (!forward_finish(&self->pass, round->logits, round->count, err)) return false;
         }
         choose_tokens(self, round, position);

@@ -172,12 +172,13 @@ static uint32_t first_cache_of(const forward *self, uint32_t layer) {
     return layer * (self->device_shape.layers / self->model->network.shape.layers);
 }
 
-void forward_model(forward *self, uint32_t distant, uint32_t scored, float *logits) {
+void forward_model(forward *self, uint32_t rough, uint32_t scored, float *logits) {
     uint32_t layers = self->model->network.shape.layers, first_scored = batch_rows(&self->batch) - scored;
     uint32_t opening = FINE_TOKENS - MIN_OF(self->batch.position, FINE_TOKENS);
-    if (self->allows_coarse && opening < distant) self->coarse = (row_range){opening, distant};
-    if (self->allows_coarse && opening < self->batch.count)
+    if (self->allows_coarse && opening < self->batch.count) {
+        self->coarse = (row_range){opening, MAX_OF(opening, rough)};
         self->coarse_table_rows = batch_rows(&self->batch) - opening;
+    }
     forward_embed(self);
     for (uint32_t layer = 0; layer < layers; layer++)
         forward_layer(self, layer, first_cache_of(self, layer), layer + 1 < layers ? 0 : first_scored);

@@ -16,7 +16,7 @@ typedef struct {
     bool allows_coarse;    /* lets the back end round to 8 bits where the logits hardly feel it; see forward_model() */
 } forward_options;
 
-/* Attention dwells on the first tokens of a text and on the latest, so this many at either end are never coarse. */
+/* Attention dwells on the first tokens of a text and on the latest, so a session keeps this many of each fine. */
 enum { FINE_TOKENS = 6 };
 
 /* The kinds of operation that a profile tells apart. The first four are a layer's stages. */
@@ -76,9 +76,9 @@ void forward_layer(forward *self, uint32_t layer, uint32_t first_cache, uint32_t
 void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logits);
 
 /* All three, for the logits of the last `scored` rows. The caches are divided evenly among the layers, and several
- * sequences bring one token each. The first `distant` rows may be coarse: they must lie FINE_TOKENS or more before any
- * token whose logits are wanted. The layers' tables may be coarse too, for all but the first tokens of a text. */
-void forward_model(forward *self, uint32_t distant, uint32_t scored, float *logits);
+ * sequences bring one token each. If the options allow it, the first `rough` rows and the layers' tables are coarse,
+ * except for the first FINE_TOKENS of a text. */
+void forward_model(forward *self, uint32_t rough, uint32_t scored, float *logits);
 
 /* Copies the first positions of every layer's cache from one sequence to another. */
 void forward_copy_sequence(forward *self, uint32_t to, uint32_t from, uint32_t positions);

@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* Tokens less likely than e^-30 of the best together hold less than a float can resolve. */
 #define NEGLIGIBLE_LOG_ODDS (-30.0)
@@ -71,6 +72,25 @@ int32_t best_token(const float *logits, size_t count) {
     return best_id(logits, count);
 }
 
+enum { FLOOR_STEP = 64, MAX_FLOOR_COLUMNS = 1024 };
+
+/* A level that at least `wanted` logits reach, and seldom many more: laid out in that many columns, the lowest of the
+ * columns' peaks. */
+VECTORIZED static float floor_of_best(const float *logits, size_t count, size_t wanted) {
+    size_t columns = ROUND_UP(wanted, FLOOR_STEP);
+    if (!wanted || columns > MIN_OF(count, MAX_FLOOR_COLUMNS)) return -INFINITY;
+    float peaks[MAX_FLOOR_COLUMNS], floor = INFINITY;
+    memcpy(peaks, logits, columns * sizeof *logits);
+    for (size_t first = columns; first + columns <= count; first += columns) {
+#pragma omp simd
+        for (size_t i = 0; i < columns; i++)
+            peaks[i] = MAX_OF(peaks[i], logits[first + i]);
+    }
+    for (size_t i = 0; i < columns; i++)
+        floor = MIN_OF(floor, peaks[i]);
+    return floor;
+}
+
 static bool ranks_higher(candidate a, candidate b) {
     return a.score > b.score || (a.score == b.score && a.id < b.id);
 }
@@ -117,7 +137,8 @@ int32_t sampler_pick(sampler *self, float *logits, const int32_t *history, size_
 
     candidate *pool = self->candidates;
     size_t count = 0;
-    double lowest = logits[best] + NEGLIGIBLE_LOG_ODDS * settings->temperature;
+    double lowest = fmax(logits[best] + NEGLIGIBLE_LOG_ODDS * settings->temperature,
+                         floor_of_best(logits, self->choices, settings->top_k));
     for (uint32_t id = 0; id < self->choices; id++)
         if (logits[id] >= lowest) pool[count++] = (candidate){logits[id], (int32_t)id};
     if (settings->top_k && settings->top_k < count) {

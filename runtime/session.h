@@ -23,7 +23,7 @@ void session_rewind(session *self, uint32_t count);
 
 /* Appends `count` tokens to the only sequence, and writes the logits of the last `scored` of them as [scored,
  * vocabulary]. Fails on an id outside the vocabulary, on more tokens than the context holds, on damaged weights and on
- * logits that are not finite. */
+ * logits that are not finite. Only tokens well before the scored ones may be coarse. */
 bool session_feed(session *self, const int32_t *tokens, size_t count, size_t scored, float *logits, qerror *err);
 
 /* Leaves `sequences` copies of the first sequence, at most as many as the options named. */

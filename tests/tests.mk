@@ -67,8 +67,9 @@ $(BUILD)/llama.cpp/bin/llama-bench: | $(VENV)/bench.installed
 	tests/bench/build_llama_cpp.sh $(VENV) $(BUILD)/llama.cpp
 
 bench:
-	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) binutils cmake)
-	$(MAKE) all $(TOOLS) $(VENV)/bench.installed $(LLAMA_CPP)/llama-bench
+	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) binutils cmake time)
+	$(MAKE) all $(TOOLS) $(VENV)/reference.installed
+	$(MAKE) $(VENV)/bench.installed $(LLAMA_CPP)/llama-bench
 	PYTHONPATH=tests/pylib $(VENV)/bin/python tests/bench/bench.py --build $(BUILD) --llama-cpp $(LLAMA_CPP) $(BENCH_FLAGS)
 
 define bench_on_real_text

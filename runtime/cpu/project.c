@@ -83,11 +83,14 @@ static void add_bias(const projection_job *job, const cpu_band *band) {
 
 /* `out` is where the matrix's first row goes. `partner` is a gate's, or NULL. */
 static void deliver(const projection_job *job, const cpu_band *band, const cpu_band *partner, float *out) {
+    enum { TOKENS_AHEAD = 8 }; /* their rows lie too far apart for the hardware to foresee */
     output_mode mode = job->what.output;
     size_t rows = rows_of(band);
     out += (size_t)band->panels.first * PANEL_ROWS;
     for (size_t t = 0; t < job->input.tokens; t++, out += job->out_width) {
         float *results = band->out + t * BAND_ROWS;
+        for (size_t r = 0; t + TOKENS_AHEAD < job->input.tokens && r < rows; r += PANEL_ROWS)
+            __builtin_prefetch(out + TOKENS_AHEAD * job->out_width + r, 1);
         if (mode == OUTPUT_GATE || mode == OUTPUT_ACTIVATE)
             job->self->kernels->activate(job->self->config.shape->activation, results,
                                          partner ? partner->out + t * BAND_ROWS : NULL, ROUND_UP(rows, PANEL_ROWS));

@@ -12,7 +12,8 @@
 #include <string.h>
 
 enum {
-    APART_BYTES = 128, /* cache lines travel in pairs */
+    LINE_BYTES = 64,
+    APART_BYTES = 2 * LINE_BYTES, /* cache lines travel in pairs */
     SPINS_BEFORE_YIELDING = 1000,
     COUNT_BITS = 24,
     COUNT_MASK = (1 << COUNT_BITS) - 1,
@@ -88,6 +89,8 @@ static bool has_ended(struct phase *phase) {
 
 static void work_on(work_queue *queue, size_t number, uint32_t thread) {
     struct phase *phase = &queue->phases[number];
+    for (size_t at = offsetof(struct phase, run); at < offsetof(struct phase, before_counter); at += LINE_BYTES)
+        __builtin_prefetch((char *)(phase + 1) + at); /* another core wrote it */
     empty_stretch(queue, number, thread, thread);
     for (uint32_t other = 1; other < queue->threads && !has_ended(phase); other++)
         empty_stretch(queue, number, (thread + other) % queue->threads, thread);

@@ -101,6 +101,9 @@ ALWAYS_INLINE void round_runs(term_form form, const matrix_input *input, uint32_
     term_run *run = input->runs[form];
     for (size_t first = 0; first < blocks; first += RUN_BLOCKS, values += RUN_COLUMNS, run += term_count(input)) {
         term_run *const out[] = {&run[token], &run[second]};
+        UNROLLED for (size_t at = 0; at < sizeof *run; at += LINE_BYTES) {
+            __builtin_prefetch((char *)(*out + 1) + at, 1); /* the next token's, which other cores read last */
+        }
         WITH_CONSTANT(terms, second ? 2 : 1, 2, round_run(form, terms, values, MIN_OF(RUN_BLOCKS, blocks - first), out))
     }
 }

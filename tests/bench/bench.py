@@ -1,7 +1,7 @@
-"""Times qpack and qrun beside llama.cpp on random weights in real shapes.
+"""Times qpack and qrun beside their peers, mostly on random weights in real shapes.
 
-Machines are noisy, so each ratio is the median over pairs of runs that take turns, with a probe of the hardware's
-limits between them. Each peer runs with whichever attention setting is faster for it.
+Machines are noisy, so each ratio is the median over rounds of runs that take turns, with a probe of the hardware's
+limits among them. Each llama-bench runs with whichever attention setting is faster for it.
 """
 
 import argparse
@@ -10,84 +10,128 @@ import math
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
-from statistics import median
 
-from checkpoints import SHAPES, tensor_shapes, write_random_checkpoint
-from llama_cpp import LlamaBench, output_of, write_gguf
+import packing
+import real_text
+from checkpoints import SHAPES, write_random_checkpoint
+from llama_cpp import LlamaBench, write_gguf
+from measure import Turns, output_of, seconds_of
 from programs import Programs
 
 PARTNERS = {"int4wo-128": "Q4_0", "int8wo": "Q8_0", "int4wo-128-hqq": "Q4_K_M", "nf4": "IQ4_NL"}
-PHASES = {"prefill": (512, 0, 1), "decode": (0, 32, 3)}  # prompt tokens, new tokens, samples a run
+PHASES = {  # prompt tokens, new tokens, depth, samples a run
+    "prefill": (512, 0, 0, 1),
+    "decode": (0, 64, 0, 1),
+    "depth": (0, 16, 4096, 3),
+}
+SHAPE_PARTS = ["pack", *PHASES, "start"]
+PARTS = [*SHAPE_PARTS, "speculation", "tokenize", "memory"]
+THREADS = len(os.sched_getaffinity(0))
 
 
-def seconds_of(action, *args):
-    start = time.perf_counter()
-    action(*args)
-    return time.perf_counter() - start
+class Case:
+    """One scheme and its partner, for the checkpoint in `folder`."""
+
+    def __init__(self, options, folder, shape, scheme):
+        self.folder, self.config, self.scheme = folder, SHAPES[shape], scheme
+        self.ours, self.theirs = folder / "model.qm", folder / "model.gguf"
+        quantize = options.llama_cpp / "llama-quantize"
+        self.quantize_command = [quantize, folder / "source.gguf", self.theirs, PARTNERS[scheme], THREADS]
 
 
 class Benchmark:
     def __init__(self, options):
         self.options = options
         self.programs = Programs(options.build / "bin")
-        self.threads = len(os.sched_getaffinity(0))
-        commands = {"llama.cpp": str(options.llama_cpp / "llama-bench")} | dict(p.split("=", 1) for p in options.peer)
-        self.peers = [LlamaBench(name, command, self.threads) for name, command in commands.items()]
+        self.llama_cpp = LlamaBench("llama.cpp", str(options.llama_cpp / "llama-bench"), THREADS)
+        self.peers = [self.llama_cpp, *(LlamaBench(*peer.split("=", 1), THREADS) for peer in options.peer)]
 
     def describe_peers(self):
         for peer in self.peers:
             sets = peer.instruction_sets()
             if not sets:
                 sys.exit(f"{peer.name} was built without vector instructions, and would be no fair peer")
-            print(f"{peer.name}: {', '.join(sets)}; {self.threads} threads")
+            print(f"{peer.name}: {', '.join(sets)}; {THREADS} threads")
 
-    def compare_packing(self, folder, scheme):
-        ours, theirs = folder / "model.qm", folder / "model.gguf"
-        quantize = [self.options.llama_cpp / "llama-quantize", folder / "source.gguf", theirs, PARTNERS[scheme]]
-        os.sync()
-        our_time = seconds_of(self.programs.pack, folder, ours, scheme)
-        their_time = seconds_of(output_of, *quantize, self.threads)
-        os.sync()
-        print(
-            f"  pack     {our_time:7.1f} s      llama.cpp {their_time:7.1f} s      {their_time / our_time:5.2f}x   "
-            f"{ours.stat().st_size / 1e6:.0f} MB against {theirs.stat().st_size / 1e6:.0f} MB"
+    def compare_phase(self, phase, case):
+        prefill, decode, depth, samples = PHASES[phase]
+        flags = ["--prefill", prefill, "--decode", decode, "--depth", depth, "--num-samples", samples]
+        peers = [self.llama_cpp] if depth else self.peers  # not every llama-bench takes a depth
+        turns = Turns(
+            self.options.rounds,
+            **{peer.name: peer.at_its_best(case.theirs, *PHASES[phase]) for peer in peers},
+            ours=lambda: self.programs.bench(case.ours, *flags, "--device", "cpu"),
+            limits=lambda: json.loads(output_of(self.options.build / "tests/tools/probe_limits", case.ours)),
         )
-        return ours, theirs
+        for one in turns.rounds:
+            one |= one["limits"] | {"rate": one["ours"]["prefill_tok_s" if prefill else "decode_tok_s"]}
+            one["read"] = one["ours"]["bandwidth_gb_s"]
+            one["multiplied"] = 2 * packing.layer_weights(case.config) * one["rate"] / 1e9
+            one["int8_gops"] = one["int8_gops"] or math.nan
+        print(f"  {phase:8} {turns.median('rate'):7.1f} tok/s", end="")
+        for name in (peer.name for peer in peers):
+            print(f"  {name} {turns.median(name):7.1f} tok/s  {turns.ratio('rate', name):5.2f}x", end="")
+        print(f"   {describe_share(phase, turns)}")
 
-    def compare_phase(self, phase, peer, ours, theirs, layer_weights):
-        prefill, decode, samples = PHASES[phase]
-        flash = max((0, 1), key=lambda setting: peer.rate(theirs, prefill, decode, setting, samples))
-        rounds = []
-        for _ in range(self.options.pairs):
-            flags = ["--prefill", prefill, "--decode", decode, "--num-samples", samples, "--device", "cpu"]
-            result = self.programs.bench(ours, *flags)
-            limits = json.loads(output_of(self.options.build / "tests/tools/probe_limits", ours))
-            rate, peer_rate = result[f"{phase}_tok_s"], peer.rate(theirs, prefill, decode, flash, samples)
-            if phase == "decode":
-                limit, used = limits["read_gb_s"], result["bandwidth_gb_s"]
-            else:
-                limit, used = limits["int8_gops"] or math.nan, 2 * layer_weights * rate / 1e9
-            rounds.append((rate, peer_rate, rate / peer_rate, used / limit, limit))
-        rate, peer_rate, ratio, share, limit = map(median, zip(*rounds, strict=True))
-        unit = "GB/s of memory reads" if phase == "decode" else "GOPS of int8 products"
+    def compare_start(self, case):
+        ours = ["qrun", case.ours, "--tokens", 1, "-n", 1, "--device", "cpu"]
+        turns = Turns(
+            3 * self.options.rounds,
+            ours=lambda: 1000 * seconds_of(self.programs.run, *ours),
+            theirs=lambda: 1000 * seconds_of(self.llama_cpp.run_one_token, case.theirs),
+        )
         print(
-            f"  {phase:8} {rate:7.1f} tok/s  {peer.name} {peer_rate:7.1f} tok/s  {ratio:5.2f}x   "
-            f"{share:.0%} of {limit:.0f} {unit} ({result['device_description']})"
+            f"  start    {turns.median('ours'):7.0f} ms     llama.cpp {turns.median('theirs'):7.0f} ms     "
+            f"{turns.ratio('theirs', 'ours'):5.2f}x"
         )
 
-    def run_shape(self, shape, folder):
-        config = SHAPES[shape]
-        write_random_checkpoint(folder, config)
-        write_gguf(folder / "source.gguf", config)
-        layer_weights = sum(math.prod(sides) for name, sides in tensor_shapes(config).items() if "_proj" in name)
-        for scheme in self.options.schemes:
-            print(f"\n{shape}: {scheme} against {PARTNERS[scheme]}")
-            ours, theirs = self.compare_packing(folder, scheme)
-            for phase in PHASES:
-                for peer in self.peers:
-                    self.compare_phase(phase, peer, ours, theirs, layer_weights)
+    def write_sources(self, folder, shape):
+        write_random_checkpoint(folder, SHAPES[shape])
+        write_gguf(folder / "source.gguf", SHAPES[shape])
+
+    def run_case(self, case, parts):
+        packing.compare_packing(self.programs, case, self.options.rounds if "pack" in parts else 1)
+        os.sync()
+        for phase in PHASES:
+            if phase in parts:
+                self.compare_phase(phase, case)
+        if "start" in parts:
+            self.compare_start(case)
+
+    def run(self, folder):
+        options, parts = self.options, set(self.options.parts)
+        for shape in options.shapes if parts.intersection(SHAPE_PARTS) else []:
+            self.write_sources(folder, shape)
+            for scheme in options.schemes:
+                print(f"\n{shape}: {scheme} against {PARTNERS[scheme]}")
+                # The peer takes minutes to fill a deep cache, and attention is the same under every scheme.
+                skipped = {"depth"} if scheme != options.schemes[0] else set()
+                self.run_case(Case(options, folder, shape, scheme), parts - skipped)
+        if "speculation" in parts:
+            print("\nSpeculation: SmolLM2-135M-Instruct, int4wo-128 against Q4_0")
+            case = Case(options, folder, "SmolLM2-135M", "int4wo-128")
+            self.write_sources(folder, "SmolLM2-135M")
+            output_of(*case.quantize_command)
+            real_text.compare_speculation(self.programs, folder, self.llama_cpp, case.theirs, 5 * options.rounds)
+        if "tokenize" in parts:
+            print("\nTokenizing the Python language reference on one thread")
+            real_text.compare_tokenizing(self.programs, folder, 3 * options.rounds)
+        if "memory" in parts:
+            print("\nPacking's memory")
+            packing.report_memory(self.programs, folder, options.schemes)
+
+
+def describe_share(phase, turns):
+    def share(used, limit):
+        return f"{turns.ratio(used, limit):.0%} of {turns.median(limit):.0f}"
+
+    kernels = turns.rounds[0]["ours"]["device_description"]
+    if phase == "prefill":
+        return f"{share('multiplied', 'int8_gops')} GOPS of int8 products ({kernels})"
+    if phase == "decode":
+        return f"{share('read', 'read_gb_s')} GB/s in one stream, {share('read', 'two_stream_gb_s')} in two"
+    return f"at depth {PHASES[phase][2]}"
 
 
 def main():
@@ -97,14 +141,16 @@ def main():
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help="another llama-bench")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["Llama-3.2-1B", "SmolLM2-135M"])
     parser.add_argument("--schemes", nargs="+", choices=PARTNERS, default=["int4wo-128"])
-    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "all"], default=["pack", "prefill", "decode", "start"])
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    if "all" in options.parts:
+        options.parts = PARTS
     sys.stdout.reconfigure(line_buffering=True)
     benchmark = Benchmark(options)
     benchmark.describe_peers()
-    for shape in options.shapes:
-        with tempfile.TemporaryDirectory(dir=options.build) as folder:
-            benchmark.run_shape(shape, Path(folder))
+    with tempfile.TemporaryDirectory(dir=options.build) as folder:
+        benchmark.run(Path(folder))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,11 @@
 import json
 import re
 import shlex
-import subprocess
 
 import gguf
 import numpy as np
 from checkpoints import random_tensors
+from measure import output_of
 
 INSTRUCTION_SETS = {"AVX2": "vpmaddubsw.*%ymm", "AVX-512": "%zmm", "VNNI": "vpdpbusd", "NEON dot products": r"\bsdot\b"}
 
@@ -38,10 +38,6 @@ def write_gguf(path, config):
     writer.close()
 
 
-def output_of(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
-
-
 class LlamaBench:
     """`command` is the path of a llama-bench, with any flags of its own."""
 
@@ -55,7 +51,21 @@ class LlamaBench:
         code = output_of("objdump", "-d", "--no-show-raw-insn", self.command[0], *libraries)
         return [name for name, pattern in INSTRUCTION_SETS.items() if re.search(pattern, code)]
 
-    def rate(self, model, prefill, decode, flash_attention, samples):
-        flags = ["-m", model, "-p", prefill, "-n", decode, "-fa", flash_attention, "-r", samples, "-o", "json"]
-        (result,) = json.loads(output_of(*self.command, *flags))
-        return float(np.median(result["samples_ts"]))
+    def at_its_best(self, model, prefill, decode, depth, samples):
+        """A function that gives tokens a second. Its first call tries both attention settings, and keeps the faster."""
+        flags = ["-m", model, "-p", prefill, "-n", decode, *(["-d", depth] if depth else []), "-r", samples]
+        settings = [0, 1]
+
+        def rate_with(flash_attention):
+            (result,) = json.loads(output_of(*self.command, *flags, "-fa", flash_attention, "-o", "json"))
+            return float(np.median(result["samples_ts"]))
+
+        def rate():
+            best, setting = max((rate_with(setting), setting) for setting in settings)
+            settings[:] = [setting]
+            return best
+
+        return rate
+
+    def run_one_token(self, model):
+        output_of(*self.command, "-m", model, "-p", 1, "-n", 0, "-r", 1, "--no-warmup")

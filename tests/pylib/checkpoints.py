@@ -29,6 +29,7 @@ def llama_config(width, mlp, layers, heads, kv_heads, vocabulary, tied, context,
 SHAPES = {
     "SmolLM2-135M": llama_config(576, 1536, 30, 9, 3, 49152, True, 8192, 1e5),
     "Llama-3.2-1B": llama_config(2048, 8192, 16, 32, 8, 128256, True, 131072, 5e5),
+    "Sheared-LLaMA-1.3B": llama_config(2048, 5504, 24, 16, 16, 32000, False, 8192, 1e4),
     "Llama-2-7B": llama_config(4096, 11008, 32, 32, 32, 32000, False, 4096, 1e4),
     "Llama-3.1-8B": llama_config(4096, 14336, 32, 32, 8, 128256, False, 131072, 5e5),
 }

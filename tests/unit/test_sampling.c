@@ -44,6 +44,25 @@ TEST(each_filter_leaves_the_right_distribution) {
     expect_shares((sampling){1, 3, 0.8, 0, 1}, (const double[]){0, 0.4, 0, 0.3, 0});
 }
 
+TEST(top_k_keeps_exactly_the_best_of_a_large_vocabulary) {
+    enum { VOCABULARY = 3001, STRIDE = 1103 }; /* a prime, so that the ranks are a permutation */
+    static const uint32_t counts[] = {1, 50, 64, 65};
+    float logits[VOCABULARY];
+    for (size_t id = 0; id < VOCABULARY; id++)
+        logits[id] = -1e-4F * (float)((id + 1) * STRIDE % VOCABULARY);
+    for (size_t c = 0; c < COUNT_OF(counts); c++) {
+        sampling settings = PLAIN_SAMPLING;
+        settings.top_k = counts[c];
+        sampler picker = sampler_make(&settings, VOCABULARY, c);
+        bool seen[VOCABULARY] = {0};
+        for (int draw = 0; draw < 1500; draw++)
+            seen[(sampler_pick(&picker, logits, NULL, 0) + 1) * STRIDE % VOCABULARY] = true;
+        for (size_t rank = 0; rank < VOCABULARY; rank++)
+            assert_int_equal(seen[rank], rank < counts[c]);
+        sampler_free(&picker);
+    }
+}
+
 TEST(the_repeat_penalty_counts_a_token_once_and_respects_its_sign) {
     sampler picker = sampler_make(&(sampling){.repeat_penalty = 2}, 3, 0);
     const int32_t history[] = {0, 0, 0, 7};
@@ -96,6 +115,7 @@ TEST(no_part_of_a_stop_string_is_ever_shown) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_filter_leaves_the_right_distribution),
+        cmocka_unit_test(top_k_keeps_exactly_the_best_of_a_large_vocabulary),
         cmocka_unit_test(the_repeat_penalty_counts_a_token_once_and_respects_its_sign),
         cmocka_unit_test(invalid_bytes_are_replaced_as_the_unicode_standard_shows),
         cmocka_unit_test(no_part_of_a_stop_string_is_ever_shown),
