@@ -35,7 +35,8 @@ ISAS := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),sse2 avx2 avx512,neon
 ISA_FLAGS_avx2     := -mavx2 -mfma -mf16c
 ISA_FLAGS_avx512   := $(ISA_FLAGS_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
 ISA_FLAGS_neon-dot := -march=armv8.2-a+dotprod
-KERNEL_FLAGS := -ffp-contract=fast
+# On AArch64, GCC's early scheduling loads so far ahead that the sums lose their registers.
+KERNEL_FLAGS := -ffp-contract=fast $(if $(filter neon,$(ISAS)),-fno-schedule-insns)
 KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/obj/runtime/cpu/kernels_%.o)
 
 $(KERNEL_OBJECTS): $(BUILD)/obj/runtime/cpu/kernels_%.o: runtime/cpu/kernels_tmpl.c

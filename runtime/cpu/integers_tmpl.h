@@ -10,7 +10,7 @@ enum {
     TILE_STRIPS = TILE_PANELS * STRIPS,
     UNPACKED_BLOCK_BYTES = BLOCK_QUADS * LINE_BYTES,
     UNPACKED_PANEL_BYTES = RUN_BLOCKS * UNPACKED_BLOCK_BYTES,
-    STREAM_TILE_TERMS = 4,
+    STREAM_TILE_TERMS = MIN_OF(4, 8 / STRIPS),
 };
 
 /* Some terms times some strips, over one span. The first three are constants wherever it is passed. */
@@ -110,8 +110,8 @@ ALWAYS_INLINE void stream_span(code_format format, const matrix_view *matrix, pa
     at.out = out;
     for (uint32_t tiles = terms.count / STREAM_TILE_TERMS; tiles; tiles--)
         add_next_tile(&at, STREAM_TILE_TERMS);
-    if (terms.count & 2) add_next_tile(&at, 2);
-    if (terms.count & 1 && format.has_table) add_next_tile(&at, 1);
+    if (terms.count % STREAM_TILE_TERMS >= 2) add_next_tile(&at, 2);
+    if (terms.count % 2 && format.has_table) add_next_tile(&at, 1);
 }
 
 /* The first band has no fewer panels than the second. */

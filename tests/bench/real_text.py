@@ -62,6 +62,6 @@ def compare_tokenizer(programs, name, model, text, rounds):
     turns = Turns(rounds, ours=lambda: seconds_of(programs.run, *command), theirs=theirs)
     megabytes = text.stat().st_size / 1e6
     print(
-        f"  {name:9} {megabytes / turns.median('ours'):6.1f} MB/s  tokenizers {megabytes / turns.median('theirs'):5.1f} "
-        f"MB/s  {turns.ratio('theirs', 'ours'):5.2f}x"
+        f"  {name:9} {megabytes / turns.median('ours'):6.1f} MB/s  "
+        f"tokenizers {megabytes / turns.median('theirs'):5.1f} MB/s  {turns.ratio('theirs', 'ours'):5.2f}x"
     )
