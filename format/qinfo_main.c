@@ -1,4 +1,5 @@
 /* qinfo: describes, verifies and exports a .qm file. */
+#include "common/cores.h"
 #include "common/options.h"
 #include "format/export.h"
 #include "format/report.h"
@@ -106,6 +107,7 @@ int main(int argc, char **argv) {
         .options = options,
     };
     command_line_parse(&line, argc, argv);
+    set_thread_count(UNSET);
     command_line_check_mode(&line,
                             folder     ? EXPORT
                             : verifies ? VERIFY

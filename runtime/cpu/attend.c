@@ -7,6 +7,8 @@
 
 #include <stdlib.h>
 
+enum { MAX_SHARED_RUNS = 8 }; /* of a head; their partials then take about as much memory as one layer's cache */
+
 typedef struct {
     const cpu_backend *self;
     uint32_t first_cache;
@@ -131,7 +133,8 @@ void cpu_attend(backend *base, uint32_t first_cache, float *qkv,
     job.out = out;
     job.run_rows = MIN_OF(rows, MAX_ATTENTION_ROWS);
     size_t heads = (size_t)batch->sequences * shape->kv_heads, runs = heads * job.head_runs;
-    job.slices = runs < wanted_tasks(self) ? DIV_UP(batch->position + batch->count, SLICE_POSITIONS) : 1;
+    bool shares = runs < wanted_tasks(self) && job.head_runs <= MAX_SHARED_RUNS;
+    job.slices = shares ? DIV_UP(batch->position + batch->count, SLICE_POSITIONS) : 1;
     if (job.slices > 1) {
         size_t floats = runs * job.slices * job.run_rows * partial_floats(shape->head_size);
         self->partials = must_reserve(self->partials, &self->partial_capacity, floats, sizeof(float));

@@ -1,12 +1,9 @@
 #include "runtime/cpu/byte_table.h"
 
-#include "common/memory.h"
-
 #include <math.h>
 #include <string.h>
 
-/* Sixteen entries are few enough that some grids fit them by luck: for NF4, the best errs half as much as the finest.
- */
+/* Sixteen entries are so few that some grids fit them by luck, far better than the finest one does. */
 enum { TRIALS = 256, TRIALS_PER_LEVEL = 4 };
 
 /* Spreads the entries over `levels` steps, fits the base and the step by least squares, and returns the error. */
@@ -31,8 +28,8 @@ static double try_grid(const float entries[TABLE_ENTRIES], double low, double hi
 static byte_table fit(const float entries[TABLE_ENTRIES]) {
     float low = entries[0], high = entries[0];
     for (size_t i = 0; i < TABLE_ENTRIES; i++) {
-        low = MIN_OF(low, entries[i]);
-        high = MAX_OF(high, entries[i]);
+        low = fminf(low, entries[i]);
+        high = fmaxf(high, entries[i]);
     }
     byte_table best, tried;
     double least = try_grid(entries, low, high, UINT8_MAX, &best);

@@ -3,7 +3,7 @@
 
 #include "runtime/cpu/common_tmpl.h"
 
-#include <float.h>
+#define LEAST_SCALE 0x1p-80F /* so that a run of zeros makes no subnormal numbers, which are slow */
 
 enum { MAX_FACTOR = 512 }; /* so that a run's 128 products of 255 * 127, each times a factor, fit 32 bits */
 
@@ -72,7 +72,7 @@ ALWAYS_INLINE void round_run(term_form form, size_t terms, const float *values, 
         steps[chain] = finest_step(form, values + chain * columns);
         widest = vf_max(widest, steps[chain]);
     }
-    float scale = MAX_OF(vf_largest(widest) * (1.0F / (MAX_FACTOR - 1)), FLT_MIN), inverse = 1 / scale;
+    float scale = MAX_OF(vf_largest(widest) * (1.0F / (MAX_FACTOR - 1)), LEAST_SCALE), inverse = 1 / scale;
     for (size_t chain = 0; chain < blocks * block_chains; chain++) {
         vu factor = (vu)vi_round(steps[chain] * inverse + 0.501F);
         steps[chain] = vf_from_vi((vi)factor) * scale;

@@ -1,5 +1,6 @@
 """How fast qpack is beside llama-quantize, the hqq package and the disk, and how much memory it takes."""
 
+import ctypes
 import math
 import os
 
@@ -13,6 +14,7 @@ def layer_weights(config):
 
 def seconds_to_write(path, action, *args):
     """From an idle disk, and with no old file to remove."""
+    os.sync()
     path.unlink(missing_ok=True)
     os.sync()
     return seconds_of(action, *args)
@@ -23,12 +25,15 @@ def write_and_sync(path, size):
 
 
 def hqq_package_seconds(config):
-    """One matrix is timed, and stands for all the layers' weights."""
+    """One matrix is timed, and stands for all the layers' weights. glibc keeps its memory, which spares page faults."""
     import torch
     from hqq.core.quantize import Quantizer
 
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
     weights = 0.02 * torch.randn(config["intermediate_size"], config["hidden_size"])
-    options = {"nbits": 4, "group_size": 64 if weights.numel() % 128 else 128, "axis": 1, "device": "cpu"}
+    options = {"nbits": 4, "group_size": 128, "axis": 1, "device": "cpu"}
     return seconds_of(Quantizer.quantize, weights, **options) * layer_weights(config) / weights.numel()
 
 
