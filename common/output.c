@@ -75,6 +75,10 @@ bool output_reserve(const output_file *file, uint64_t bytes, qerror *err) {
                 text_of_bytes(available).text);
 }
 
+void output_allocate(const output_file *file, uint64_t bytes) {
+    fallocate(file->descriptor, 0, 0, (off_t)bytes);
+}
+
 bool output_truncate(const output_file *file, uint64_t bytes, qerror *err) {
     return ftruncate(file->descriptor, (off_t)bytes) == 0 || fail_with_errno(file->path, err);
 }

@@ -18,6 +18,8 @@ bool output_reopen(output_file *file, const char *path, qerror *err);
 
 /* Fails if the disk has no room for the file to grow to `bytes`. */
 bool output_reserve(const output_file *file, uint64_t bytes, qerror *err);
+/* Gives the file that size and its blocks at once, where the file system can, which makes writing them cheaper. */
+void output_allocate(const output_file *file, uint64_t bytes);
 bool output_truncate(const output_file *file, uint64_t bytes, qerror *err);
 
 /* Whether the partial file outlasts a signal. */

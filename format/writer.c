@@ -25,7 +25,9 @@ uint64_t tensors_end(const qtensor *tensors, size_t count) {
 }
 
 bool qwriter_open(qwriter *writer, const char *path, uint64_t data_bytes, qerror *err) {
-    return output_open(&writer->output, path, data_bytes + writer->sections.size, err);
+    if (!output_open(&writer->output, path, data_bytes + writer->sections.size, err)) return false;
+    output_allocate(&writer->output, data_bytes);
+    return true;
 }
 
 bool qwriter_put(qwriter *writer, uint64_t offset, const void *bytes, size_t size, qerror *err) {

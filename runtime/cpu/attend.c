@@ -73,6 +73,7 @@ static void gather_rows(const attention_job *job, const head_view *head, size_t 
     const decoder_shape *shape = self->config.shape;
     size_t group = shape->heads / shape->kv_heads, size = shape->head_size;
     rows->count = (uint32_t)MIN_OF(job->run_rows, self->batch.count * group - first);
+    assert(rows->count > 0);
     for (size_t i = 0; i < rows->count; i++) {
         size_t token = (first + i) / group, start = (head->kv_head * group + (first + i) % group) * size;
         self->kernels->turn(shape, angles_of(self, token), shape->attention_scale,
@@ -110,7 +111,7 @@ static void attend_run(const void *context, size_t task, uint32_t thread) {
     alignas(LINE_BYTES) float own[2][MAX_ATTENTION_ROWS * (MAX_HEAD_SIZE + PARTIAL_EXTRAS)];
     size_t stride = job->run_rows * partial_floats(size);
     float *merged = is_shared ? self->partials + run * job->slices * stride : own[0];
-    if (first < end) self->kernels->attend(&head.cached, &rows, first, merged + first * stride);
+    if (!is_shared || first < end) self->kernels->attend(&head.cached, &rows, first, merged + first * stride);
     if (is_shared) { /* the last task to finish merges */
         if (atomic_fetch_add(&self->slices_done[run], 1) + 1 < job->slices) return;
         atomic_store(&self->slices_done[run], 0);
@@ -122,8 +123,8 @@ static void attend_run(const void *context, size_t task, uint32_t thread) {
     write_results(size, merged, rows.count, results);
 }
 
-void cpu_attend(backend *base, uint32_t first_cache, float *qkv,
-                float *out) { // NOLINT(readability-non-const-parameter)
+// NOLINTNEXTLINE(readability-non-const-parameter): other back ends write to qkv
+void cpu_attend(backend *base, uint32_t first_cache, float *qkv, float *out) {
     cpu_backend *self = (cpu_backend *)base;
     if (self->failed) return; /* the cache may lack a page */
     const decoder_shape *shape = self->config.shape;

@@ -43,7 +43,10 @@ static byte_table fit(const float entries[TABLE_ENTRIES]) {
 }
 
 void round_table(rounded_table *table, const float entries[TABLE_ENTRIES]) {
-    if (memcmp((const void *)table->entries, entries, sizeof table->entries) == 0) return;
+    bool is_same = true;
+    for (size_t i = 0; i < TABLE_ENTRIES; i++)
+        is_same &= table->entries[i] == entries[i];
+    if (is_same) return;
     memcpy(table->entries, entries, sizeof table->entries);
     table->nearest = fit(entries);
     float missed[TABLE_ENTRIES];

@@ -12,10 +12,10 @@ typedef struct {
 } matrix_view;
 
 typedef struct {
-    const uint8_t *scales, *codes;
-    size_t first_row;
     vf second_level[STRIPS]; /* of nested scales, for the groups below second_level_end */
     size_t second_level_end;
+    const uint8_t *scales, *codes;
+    size_t first_row;
 } panel_view;
 
 /* Blocks that lie in one group and in one run. */

@@ -63,8 +63,8 @@ static inline void write_rows(bool adds, const float *restrict results, size_t r
 
 /* It may be empty. */
 static cpu_band band_at(const projection_job *job, uint32_t part, uint32_t index, float *out) {
-    uint32_t first = index * job->band_panels,
-             end = MIN_OF(first + job->band_panels, job->matrices[part].layout->panels);
+    uint32_t first = index * job->band_panels;
+    uint32_t end = MIN_OF(first + job->band_panels, job->matrices[part].layout->panels);
     cpu_band band = {&job->matrices[part], .panels = {first, MAX_OF(first, end)}};
     band.out = out;
     if (job->has_unchecked && first < end) cpu_check_panels(job->self, job->what.parts[part].weight, band.panels);
@@ -136,10 +136,11 @@ static cpu_matrix open_matrix(cpu_backend *self, const qtensor *weight) {
 void cpu_project(backend *base, const projection *what, const float *in, float *out, uint32_t count) {
     cpu_backend *self = (cpu_backend *)base;
     const matrix_layout *first = &what->parts[0].weight->layout;
+    assert(what->count > 0);
     projection_job job = {self, *what, in, .number = ++self->projections};
     job.out = out;
     uint32_t stacked = what->output == OUTPUT_GATE ? 1 : what->count;
-    size_t panels = 0, tasks = 0;
+    size_t panels = 0, rows = 0, tasks = 0;
     for (uint32_t i = 0; i < what->count; i++) {
         const qtensor *weight = what->parts[i].weight;
         const matrix_layout *layout = &weight->layout;
@@ -151,8 +152,9 @@ void cpu_project(backend *base, const projection *what, const float *in, float *
             job.needs[form_for(self->kernels->narrow_bits, layout->encoding)] = true;
         if (i >= stacked) continue;
         panels += layout->panels;
-        job.out_width += layout->rows;
+        rows += layout->rows;
     }
+    job.out_width = rows;
     job.input =
         (matrix_input){count, what->coarse_rows, count - what->coarse_table_rows,
                        matrix_column_scales(first, job.matrices[0].data), .stride = input_stride(first->columns)};

@@ -40,7 +40,7 @@ ALWAYS_INLINE vf finest_step(term_form form, const float *values) {
 
 /* A second term counts in this fraction of the first one's step, so its codes reach half of this. */
 ALWAYS_INLINE float refinement(term_form form) {
-    return !SHORT_SUMS ? 128 : form == FOR_WIDE_WEIGHTS ? 32 : 64;
+    return !SHORT_SUMS ? 128.0F : form == FOR_WIDE_WEIGHTS ? 32.0F : 64.0F;
 }
 
 /* Writes one chain of each term, and adds each one's values to its `sums`. */
