@@ -127,11 +127,6 @@ static bool encode_raw_stretch(encoding *job, size_t start, size_t end, bool at_
            cut_added_tokens(job, tokens, &job->normalized, at_start, encode_normalized_stretch);
 }
 
-static void append_ids(token_list *out, const uint32_t *ids, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        token_list_append(out, (int32_t)ids[i]);
-}
-
 bool tokenizer_encode(tokenizer *self, const char *text, size_t size, encode_mode mode, token_list *out, qerror *err) {
     if (size > MAX_TEXT_BYTES)
         return fail(err, "the text has %zu bytes, and the tokenizer takes at most %d", size, MAX_TEXT_BYTES);
@@ -148,10 +143,11 @@ bool tokenizer_encode(tokenizer *self, const char *text, size_t size, encode_mod
         marks_read(&job.input, input);
     } else {
         span_append(&job.input.text, input);
-        append_ids(out, self->section.prefix_ids, self->section.prefix_count);
+        token_list_extend(out, (const int32_t *)self->section.prefix_ids, self->section.prefix_count);
     }
     bool ok = cut_added_tokens(&job, &self->raw_tokens, &job.input, true, encode_raw_stretch);
-    if (mode == ENCODE_TEXT) append_ids(out, self->section.suffix_ids, self->section.suffix_count);
+    if (mode == ENCODE_TEXT)
+        token_list_extend(out, (const int32_t *)self->section.suffix_ids, self->section.suffix_count);
     if (!ok) out->count = first;
     marked_text_free(&job.input);
     marked_text_free(&job.normalized);
