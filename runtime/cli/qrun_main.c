@@ -97,7 +97,7 @@ int main(int argc, char **argv) {
         {"batch-size", 0, "B", "make B continuations of the prompt at once, from the seed and those after it",
          .count = &args.batch_size, .min = 1, .max = MAX_SEQUENCES, .modes = GENERATE | BENCH},
         {"no-speculation", 0, NULL, "do not guess tokens ahead; the text is the same", .flag = &args.no_speculation},
-        {"exact", 0, NULL, "round nothing to 8 bits on the CPU; long prompts take twice the time", .flag = &args.exact},
+        {"exact", 0, NULL, "round nothing to 8 bits on the CPU; long prompts are then slower", .flag = &args.exact},
         {"device", 0, "auto|cpu|cuda", "default: a GPU if there is one", .choice = &args.device},
         {"threads", 't', "N", "default: every core that the process may use", .count = &args.threads, .min = 1, .max = MAX_THREADS},
         {"json", 0, NULL, "print one JSON value",
