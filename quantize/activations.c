@@ -152,7 +152,7 @@ static bool read_floats(const source_tensor *tensor, uint64_t first, size_t coun
     float raw[COVARIANCE_SIDE];
     size_t size = tensor->type->bytes;
     assert(count <= COVARIANCE_SIDE);
-    if (!input_read(tensor->file, tensor->offset + first * size, raw, count * size, err)) return false;
+    if (!source_read(tensor, first * size, raw, count * size, err)) return false;
     dtype_to_floats(tensor->type, raw, count, values);
     return true;
 }

@@ -102,7 +102,7 @@ static bool load_embeddings(layered_model *self, token_batch batch, qerror *err)
     bool ok = true;
     for (size_t t = 0; ok && t < batch.count; t++) {
         uint32_t row = (uint32_t)batch.tokens[t];
-        ok = input_read(source->file, source->offset + row * row_bytes, raw, row_bytes, err);
+        ok = source_read(source, row * row_bytes, raw, row_bytes, err);
         dtype_to_floats(source->type, raw, width, values);
         ok = ok && check_is_finite(source, largest_magnitude(values, width), err);
         uint8_t *panel = self->memory + table->offset + panel_offset(&table->layout, row / PANEL_ROWS);

@@ -12,10 +12,10 @@ enum { WANTED_BANDS = 16, MIN_BAND_WEIGHTS = 1 << 16, MAX_BAND_WEIGHTS = 1 << 19
 bool source_matrix_open(source_matrix *matrix, const source_tensor *source, const qtensor *tensor, uint32_t slice,
                         qerror *err) {
     uint64_t slice_bytes = source->bytes / tensor->slices;
-    *matrix = (source_matrix){source, &tensor->layout, .offset = source->offset + slice * slice_bytes};
+    *matrix = (source_matrix){source, &tensor->layout, .offset = slice * slice_bytes};
     if (!tensor->transposed) return true;
     matrix->transposed = must_resize(NULL, slice_bytes, 1);
-    return input_read(source->file, matrix->offset, matrix->transposed, slice_bytes, err);
+    return source_read(source, matrix->offset, matrix->transposed, slice_bytes, err);
 }
 
 void source_matrix_close(source_matrix *matrix) {
@@ -42,7 +42,7 @@ static bool read_panel(const source_matrix *matrix, uint32_t first_row, uint8_t 
     size_t size = matrix->source->type->bytes, rows = MIN_OF(PANEL_ROWS, layout->rows - first_row);
     size_t row_bytes = layout->columns * size;
     if (!matrix->transposed)
-        return input_read(matrix->source->file, matrix->offset + first_row * row_bytes, raw, rows * row_bytes, err);
+        return source_read(matrix->source, matrix->offset + first_row * row_bytes, raw, rows * row_bytes, err);
     for (size_t column = 0; column < layout->columns; column++) {
         const uint8_t *from = matrix->transposed + (column * layout->rows + first_row) * size;
         uint8_t *to = raw + column * size;

@@ -1,12 +1,12 @@
 /* Reads the rows of a checkpoint's matrix as floats, whichever way it lies, and shares them out among threads. */
 #pragma once
 
-#include "quantize/safetensors.h"
+#include "quantize/source_tensor.h"
 
 typedef struct {
     const source_tensor *source;
     const matrix_layout *layout;
-    uint64_t offset;     /* of the slice, in its file */
+    uint64_t offset;     /* of the slice, in the tensor */
     uint8_t *transposed; /* the whole slice, if the source holds it as [columns, rows] */
 } source_matrix;
 

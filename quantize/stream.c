@@ -156,7 +156,7 @@ typedef struct {
 static bool read_piece(const source_tensor *source, uint64_t first, piece *out, qerror *err) {
     size_t size = source->type->bytes;
     out->count = MIN_OF(PIECE_ELEMENTS, source->shape.elements - first);
-    if (!input_read(source->file, source->offset + first * size, out->raw, out->count * size, err)) return false;
+    if (!source_read(source, first * size, out->raw, out->count * size, err)) return false;
     if (source->type->is_float) dtype_to_floats(source->type, out->raw, out->count, out->values);
     return true;
 }
