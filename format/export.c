@@ -32,36 +32,41 @@ static const char *claim_path(exporter *job, const char *name) {
     return job->written[job->written_count++] = arena_format(&job->memory, "%s/%s", job->folder, name);
 }
 
-/* Decodes rows [first, first + count) as [count, columns], or as [columns, count] for a transposed tensor. */
-static void decode_rows(const qtensor *tensor, const uint8_t *matrix, uint32_t first, uint32_t count, float *out) {
-    size_t columns = tensor->layout.columns;
+/* Decodes `count` stored rows from `first` on, counted through all slices, and lays them out as the source does. */
+static void decode_rows(const qfile *file, const qtensor *tensor, uint64_t first, size_t count, float *out) {
+    const matrix_layout *layout = &tensor->layout;
+    size_t columns = layout->columns;
 #pragma omp parallel
     {
-        float *row = must_alloc(columns, sizeof *row);
+        float *values = must_alloc(columns, sizeof *values);
 #pragma omp for schedule(static, PANEL_ROWS)
-        for (uint32_t r = 0; r < count; r++) {
-            matrix_decode_row(&tensor->layout, matrix, first + r, tensor->transposed ? row : out + r * columns);
+        for (size_t r = 0; r < count; r++) {
+            uint32_t slice = (uint32_t)((first + r) / layout->rows), row = (uint32_t)((first + r) % layout->rows);
+            size_t place = r + source_row_of(tensor, row) - row;
+            matrix_decode_row(layout, qfile_data(file, slice_offset(tensor, slice)), row,
+                              tensor->transposed ? values : out + place * columns);
             for (size_t c = 0; tensor->transposed && c < columns; c++)
-                out[c * count + r] = row[c];
+                out[c * count + place] = values[c];
         }
-        free(row);
+        free(values);
     }
 }
 
 static bool write_matrices(exporter *job, const qtensor *tensor, const output_file *out, uint64_t offset, qerror *err) {
     const matrix_layout *layout = &tensor->layout;
-    uint32_t step = tensor->transposed ? layout->rows : MIN_OF(DIV_UP(PIECE_FLOATS, layout->columns), layout->rows);
-    float *values = must_resize(NULL, (size_t)step * layout->columns, sizeof *values);
+    uint64_t rows = (uint64_t)tensor->slices * layout->rows;
+    bool moves_rows = tensor->transposed || tensor->source_order.head_size;
+    size_t step = moves_rows ? (size_t)slices_abreast(tensor) * layout->rows
+                             : MIN_OF(DIV_UP(PIECE_FLOATS, layout->columns), rows);
+    float *values = must_resize(NULL, step * layout->columns, sizeof *values);
     bool ok = true;
-    for (uint32_t slice = 0; ok && slice < tensor->slices; slice++)
-        for (uint32_t first = 0; ok && first < layout->rows; first += step) {
-            uint32_t count = MIN_OF(step, layout->rows - first);
-            size_t bytes = (size_t)count * layout->columns * sizeof *values;
-            decode_rows(tensor, qfile_data(job->file, tensor->offset + slice * layout->bytes), first, count, values);
-            ok = output_write(out, offset, values, bytes, err);
-            offset += bytes;
-            progress_advance(&job->bar, bytes);
-        }
+    for (uint64_t first = 0; ok && first < rows; first += step) {
+        size_t count = MIN_OF(step, rows - first), bytes = count * layout->columns * sizeof *values;
+        decode_rows(job->file, tensor, first, count, values);
+        ok = output_write(out, offset, values, bytes, err);
+        offset += bytes;
+        progress_advance(&job->bar, bytes);
+    }
     free(values);
     return ok;
 }

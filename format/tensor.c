@@ -44,6 +44,34 @@ shape_text text_of_shape(const tensor_shape *shape) {
     return out;
 }
 
+uint32_t source_row_of(const qtensor *matrix, uint32_t row) {
+    head_order order = matrix->source_order;
+    if (!order.head_size) return row;
+    uint32_t head = row / order.head_size, element = row % order.head_size, half = order.head_size / 2;
+    if (head < order.paired_heads) element = element % half * 2 + element / half;
+    if (order.group_queries) {
+        uint32_t group = order.group_queries + 2, groups = matrix->layout.rows / order.head_size / group;
+        uint32_t queries = groups * order.group_queries;
+        head = head < queries ? head / order.group_queries * group + head % order.group_queries
+                              : (head - queries) % groups * group + order.group_queries + (head - queries) / groups;
+    }
+    return head * order.head_size + element;
+}
+
+static bool order_fits(head_order order, uint32_t rows) {
+    if (!order.head_size) return true;
+    uint32_t heads = rows / order.head_size;
+    return rows % order.head_size == 0 && order.paired_heads <= heads &&
+           (!order.paired_heads || order.head_size % 2 == 0) &&
+           (!order.group_queries || heads % (order.group_queries + 2) == 0);
+}
+
+static bool transpose_fits(const qtensor *matrix) {
+    const tensor_shape *shape = &matrix->shape;
+    return !matrix->transposed || (shape->rank >= 2 && shape->sides[shape->rank - 2] == matrix->layout.columns &&
+                                   shape->sides[shape->rank - 1] % matrix->layout.rows == 0);
+}
+
 bool tensor_measure(qtensor *tensor, qerror *err) {
     if (!tensor->is_matrix) {
         tensor->bytes = ROUND_UP(tensor->shape.elements * tensor->type->bytes, LINE_BYTES);
@@ -51,16 +79,26 @@ bool tensor_measure(qtensor *tensor, qerror *err) {
     }
     uint64_t elements;
     if (!checked_mul((uint64_t)tensor->layout.rows * tensor->layout.columns, tensor->slices, &elements) ||
-        elements != tensor->shape.elements)
+        elements != tensor->shape.elements || !transpose_fits(tensor))
         return fail(err, "its matrices do not add up to the shape %s", text_of_shape(&tensor->shape).text);
+    if (!order_fits(tensor->source_order, tensor->layout.rows))
+        return fail(err, "its \"source_order\" does not fit its %" PRIu32 " rows", tensor->layout.rows);
     tensor->bytes = tensor->layout.bytes * tensor->slices;
     return true;
+}
+
+static bool order_from_json(const cJSON *object, head_order *order, qerror *err) {
+    return json_need_u32(object, "head_size", 1, MAX_MATRIX_SIDE, &order->head_size, err) &&
+           json_need_u32(object, "paired_heads", 0, MAX_MATRIX_SIDE, &order->paired_heads, err) &&
+           json_need_u32(object, "group_queries", 0, MAX_MATRIX_SIDE, &order->group_queries, err) &&
+           (cJSON_GetArraySize(object) == 3 || fail(err, "\"source_order\" must have exactly the three known fields"));
 }
 
 static bool matrix_from_json(const cJSON *matrix, qtensor *tensor, qerror *err) {
     encoding stored = {0};
     int codes, scales;
     uint32_t rows, columns;
+    const cJSON *order = json_member(matrix, "source_order");
     if (!json_need_choice(matrix, "codes", code_kind_names, CODE_KINDS, &codes, err) ||
         !json_need_choice(matrix, "scales", scale_kind_names, SCALE_KINDS, &scales, err) ||
         !json_need_u32(matrix, "bits", 1, 32, &stored.bits, err) ||
@@ -69,10 +107,12 @@ static bool matrix_from_json(const cJSON *matrix, qtensor *tensor, qerror *err) 
         !json_need_u32(matrix, "columns", 1, MAX_MATRIX_SIDE, &columns, err) ||
         !json_need_u32(matrix, "slices", 1, MAX_MATRIX_SIDE, &tensor->slices, err) ||
         !json_get_bool(matrix, "column_scales", &stored.column_scales, err) ||
-        !json_get_bool(matrix, "transposed", &tensor->transposed, err))
+        !json_get_bool(matrix, "transposed", &tensor->transposed, err) ||
+        (order && !order_from_json(order, &tensor->source_order, err)))
         return false;
     /* A field from a later release may change what the bytes mean, so it cannot be skipped. */
-    if (cJSON_GetArraySize(matrix) != 9) return fail(err, "\"matrix\" must have exactly the nine known fields");
+    if (cJSON_GetArraySize(matrix) != (order ? 10 : 9))
+        return fail(err, "\"matrix\" must have exactly the known fields");
     stored.codes = (code_kind)codes;
     stored.scales = (scale_kind)scales;
     return matrix_layout_init(&tensor->layout, stored, rows, columns, err);
@@ -90,6 +130,11 @@ static cJSON *matrix_to_json(const qtensor *tensor) {
     cJSON_AddNumberToObject(matrix, "rows", tensor->layout.rows);
     cJSON_AddNumberToObject(matrix, "columns", tensor->layout.columns);
     cJSON_AddBoolToObject(matrix, "transposed", tensor->transposed);
+    if (!tensor->source_order.head_size) return matrix;
+    cJSON *order = cJSON_AddObjectToObject(matrix, "source_order");
+    cJSON_AddNumberToObject(order, "head_size", tensor->source_order.head_size);
+    cJSON_AddNumberToObject(order, "paired_heads", tensor->source_order.paired_heads);
+    cJSON_AddNumberToObject(order, "group_queries", tensor->source_order.group_queries);
     return matrix;
 }
 

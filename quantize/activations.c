@@ -1,6 +1,7 @@
 #include "quantize/activations.h"
 
 #include "format/export.h"
+#include "runtime/forward.h"
 
 #include <stdlib.h>
 
@@ -30,11 +31,15 @@ static entry find_entry(const activations_file *self, const inventory_item *item
     return (entry){0};
 }
 
-/* The layers of a stage read the same input, so any of them will do. */
+static const inventory_item *item_of(const inventory *stock, module reader) {
+    return &stock->items[inventory_index(stock, reader.weight)];
+}
+
+/* Its direct readers all get the same, so any of them will do. */
 static entry find_input(const activations_file *self, const inventory *stock, const awq_input *input) {
     entry found = {0};
-    for (uint32_t i = 0; i < input->reader_count && !found.magnitudes; i++)
-        found = find_entry(self, &stock->items[input->readers[i]]);
+    for (uint32_t i = 0; i < input->direct_count && !found.magnitudes; i++)
+        found = find_entry(self, item_of(stock, input->direct[i]));
     return found;
 }
 
@@ -42,9 +47,14 @@ static const char *layer_name(const inventory_item *item) {
     return (item->tied_names.count ? &item->tied_names : &item->names)->spellings[0]; /* the head, not its embedding */
 }
 
+/* 0 for any other tensor. */
+static uint64_t fused_experts(const qtensor *tensor) {
+    return tensor->shape.rank == 3 ? tensor->shape.sides[0] : 0;
+}
+
 /* Fused experts put their number first. A side of 0 is left out. */
 static tensor_shape shape_for(const qtensor *tensor, uint64_t first, uint64_t second, uint64_t third) {
-    const uint64_t sides[] = {tensor->shape.rank == 3 ? tensor->slices : 0, first, second, third};
+    const uint64_t sides[] = {fused_experts(tensor), first, second, third};
     tensor_shape shape = {.elements = 1};
     for (size_t i = 0; i < COUNT_OF(sides); i++) {
         if (!sides[i]) continue;
@@ -103,16 +113,17 @@ static bool check_entries(activations_file *self, const inventory *stock, qerror
 static bool check_has_input(const activations_file *self, const inventory *stock, awq_input input, qerror *err) {
     return !input.uses_awq || find_input(self, stock, &input).magnitudes ||
            fail(err, "the tensor %s" MAGNITUDES " is missing, and AWQ needs it; is the file from another model?",
-                layer_name(&stock->items[input.readers[0]]));
+                layer_name(item_of(stock, input.direct[0])));
 }
 
-/* Beside a network that qrun runs, other matrices take no part in it, and have no input. */
+/* Beside a network that qrun runs, other matrices take no part in it, and have no input. Nor has an
+ * expert that was never called. */
 static bool check_is_complete(const activations_file *self, const inventory *stock, qerror *err) {
     for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
-        for (stage_role role = 0; role < awq_stage_count(stock, layer); role++)
-            if (!check_has_input(self, stock, awq_stage_input(stock, layer, role), err)) return false;
+        for (uint32_t i = 0; i < MIN_OF(awq_input_count(stock, layer), FIRST_EXPERT_INPUT); i++)
+            if (!check_has_input(self, stock, awq_layer_input(stock, layer, i), err)) return false;
     for (size_t i = 0; !stock->is_runnable && i < stock->count; i++)
-        if (stock->items[i].role == ROLE_LINEAR && !check_has_input(self, stock, awq_lone_input(stock, i), err))
+        if (stock->items[i].role == ROLE_LINEAR && !check_has_input(self, stock, awq_lone_input(stock, i, 0), err))
             return false;
     return true;
 }
@@ -157,12 +168,13 @@ static bool read_floats(const source_tensor *tensor, uint64_t first, size_t coun
     return true;
 }
 
-bool activations_read(activations_file *self, const inventory *stock, const awq_input *input, uint32_t slice,
-                      input_stats *stats, qerror *err) {
+bool activations_read(activations_file *self, const inventory *stock, const awq_input *input, input_stats *stats,
+                      qerror *err) {
     entry found = find_input(self, stock, input);
     if (!found.magnitudes) return true;
-    uint64_t channels = input->channels,
-             start = slice * (found.covariance->shape.elements / stock->tensors[input->readers[0]].slices);
+    uint64_t channels = input->channels, experts = fused_experts(input->direct[0].weight);
+    uint64_t slice = experts ? input->direct[0].slice : 0;
+    uint64_t start = slice * (found.covariance->shape.elements / MAX_OF(experts, 1));
     for (size_t first = 0; first < channels; first += COVARIANCE_SIDE) {
         size_t count = MIN_OF(COVARIANCE_SIDE, channels - first);
         if (!read_floats(found.magnitudes, slice * channels + first, count, stats->magnitudes + first, err))
@@ -198,9 +210,9 @@ static uint64_t input_bytes(uint32_t channels) {
 static uint64_t total_bytes(const inventory *stock, bool with_copies) {
     uint64_t bytes = 0;
     for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
-        for (stage_role role = 0; role < awq_stage_count(stock, layer); role++) {
-            awq_input input = awq_stage_input(stock, layer, role);
-            bytes += input_bytes(input.channels) * (with_copies ? input.reader_count : 1);
+        for (uint32_t i = 0; i < awq_input_count(stock, layer); i++) {
+            awq_input input = awq_layer_input(stock, layer, i);
+            bytes += input_bytes(input.channels) * (with_copies ? input.direct_count : 1);
         }
     return bytes;
 }
@@ -213,57 +225,77 @@ uint64_t activations_file_bytes(const inventory *stock) {
     return total_bytes(stock, true);
 }
 
-/* What is written, after the token count: two tensors for each linear layer, which are one piece of what is staged. */
+/* What is written: the token count, and then two tensors for each linear layer, which lie side by side. */
 typedef struct {
+    const inventory *stock;
     arena memory;
     qtensor *tensors;
     size_t count;
-    uint64_t *staged_offsets;
+    uint64_t bytes;
+    uint64_t *places; /* of each item's pair, in the data; 0 if it has none */
 } listing;
 
-static void list_input(listing *list, const inventory *stock, awq_input input, uint64_t staged_offset) {
-    for (uint32_t i = 0; i < input.reader_count; i++) {
-        const char *name = layer_name(&stock->items[input.readers[i]]);
-        const qtensor *matrix = &stock->tensors[input.readers[i]];
-        list->staged_offsets[list->count] = staged_offset;
-        list->tensors[list->count++] = (qtensor){arena_format(&list->memory, "%s" MAGNITUDES, name),
-                                                 shape_for(matrix, input.channels, 0, 0), .type = dtype_named("F32")};
-        list->tensors[list->count++] = (qtensor){arena_format(&list->memory, "%s" COVARIANCE, name),
-                                                 blocks_shape(matrix, input.channels), .type = dtype_named("F32")};
+static void list_tensor(listing *list, const char *name, const char *suffix, tensor_shape shape, const char *type) {
+    list->tensors[list->count++] =
+        (qtensor){arena_format(&list->memory, "%s%s", name, suffix), shape, .type = dtype_named(type)};
+    list->bytes += shape.elements * dtype_named(type)->bytes;
+}
+
+static void list_input(listing *list, awq_input input) {
+    for (const module *reader = input.direct; reader < input.direct + input.direct_count; reader++) {
+        uint64_t *place = &list->places[inventory_index(list->stock, reader->weight)];
+        if (*place) continue;
+        *place = list->bytes;
+        const char *name = layer_name(item_of(list->stock, *reader));
+        list_tensor(list, name, MAGNITUDES, shape_for(reader->weight, input.channels, 0, 0), "F32");
+        list_tensor(list, name, COVARIANCE, blocks_shape(reader->weight, input.channels), "F32");
     }
 }
 
-static bool copy_inputs(const listing *list, const input_file *staged, const output_file *out, uint64_t offset,
-                        qerror *err) {
-    bool ok = true;
-    for (size_t i = 1; ok && i < list->count; i += 2) {
-        size_t size = input_bytes((uint32_t)list->tensors[i].shape.elements);
-        void *bytes = must_resize(NULL, size, 1);
-        ok = input_read(staged, list->staged_offsets[i], bytes, size, err) &&
-             output_write(out, offset, bytes, size, err);
-        offset += size;
-        free(bytes);
+static bool copy_input(const listing *list, awq_input input, const uint8_t *stats, const output_file *out,
+                       uint64_t data_start, qerror *err) {
+    size_t magnitude_bytes = input.channels * sizeof(float), block_bytes = covariance_bytes(input.channels);
+    for (const module *reader = input.direct; reader < input.direct + input.direct_count; reader++) {
+        uint64_t experts = fused_experts(reader->weight), slice = experts ? reader->slice : 0;
+        uint64_t magnitudes = data_start + list->places[inventory_index(list->stock, reader->weight)];
+        uint64_t blocks = magnitudes + MAX_OF(experts, 1) * magnitude_bytes;
+        if (!output_write(out, magnitudes + slice * magnitude_bytes, stats, magnitude_bytes, err) ||
+            !output_write(out, blocks + slice * block_bytes, stats + magnitude_bytes, block_bytes, err))
+            return false;
     }
+    return true;
+}
+
+static bool copy_inputs(const listing *list, const input_file *staged, uint64_t offset, const output_file *out,
+                        uint64_t data_start, qerror *err) {
+    uint8_t *stats = must_resize(NULL, input_bytes(decoder_widest_input(&list->stock->network.shape)), 1);
+    bool ok = true;
+    for (uint32_t layer = 0; layer < awq_layer_count(list->stock); layer++)
+        for (uint32_t i = 0; ok && i < awq_input_count(list->stock, layer); i++) {
+            awq_input input = awq_layer_input(list->stock, layer, i);
+            ok = input_read(staged, offset, stats, input_bytes(input.channels), err) &&
+                 copy_input(list, input, stats, out, data_start, err);
+            offset += input_bytes(input.channels);
+        }
+    free(stats);
     return ok;
 }
 
 bool activations_write(const output_file *out, const inventory *stock, uint64_t tokens, const input_file *staged,
                        uint64_t offset, qerror *err) {
-    listing list = {0};
+    listing list = {.stock = stock};
     list.tensors = arena_alloc(&list.memory, 1 + 2 * stock->network_count, sizeof *list.tensors);
-    list.staged_offsets = arena_alloc(&list.memory, 1 + 2 * stock->network_count, sizeof *list.staged_offsets);
-    list.tensors[list.count++] = (qtensor){TOKENS, {.elements = 1}, .type = dtype_named("I64")};
+    list.places = arena_alloc(&list.memory, stock->network_count, sizeof *list.places);
+    list_tensor(&list, TOKENS, "", (tensor_shape){.elements = 1}, "I64");
     for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
-        for (stage_role role = 0; role < awq_stage_count(stock, layer); role++) {
-            awq_input input = awq_stage_input(stock, layer, role);
-            list_input(&list, stock, input, offset);
-            offset += input_bytes(input.channels);
-        }
-    buffer start = {0};
-    export_safetensors_header(list.tensors, list.count, &start);
-    buffer_append(&start, &tokens, sizeof tokens);
-    bool ok = output_write(out, 0, start.data, start.size, err) && copy_inputs(&list, staged, out, start.size, err);
-    buffer_free(&start);
+        for (uint32_t i = 0; i < awq_input_count(stock, layer); i++)
+            list_input(&list, awq_layer_input(stock, layer, i));
+    buffer header = {0};
+    export_safetensors_header(list.tensors, list.count, &header);
+    bool ok = output_write(out, 0, header.data, header.size, err) &&
+              output_write(out, header.size, &tokens, sizeof tokens, err) &&
+              copy_inputs(&list, staged, offset, out, header.size, err);
+    buffer_free(&header);
     arena_free(&list.memory);
     return ok;
 }

@@ -20,16 +20,16 @@ bool activations_open(activations_file *self, const char *path, const inventory 
 void activations_close(activations_file *self);
 
 /* Fills `stats`, which are of no tokens so far, and stay so if the file does not have this input. */
-bool activations_read(activations_file *self, const inventory *stock, const awq_input *input, uint32_t slice,
-                      input_stats *stats, qerror *err);
+bool activations_read(activations_file *self, const inventory *stock, const awq_input *input, input_stats *stats,
+                      qerror *err);
 
 /* Fails if `path` holds anything but an activations file. */
 bool activations_check_replaceable(const char *path, qerror *err);
 
-/* The statistics of a network's stages, in order and each as its magnitudes and then its covariances. */
+/* The statistics of a network's inputs, in order and each as its magnitudes and then its covariances. */
 uint64_t activations_staged_bytes(const inventory *stock);
 
-/* Layers that share an input each get a copy of it. The header is left out. */
+/* The direct readers of an input each get a copy of it. The header is left out. */
 uint64_t activations_file_bytes(const inventory *stock);
 
 /* Writes the file from the staged statistics, which lie in `staged` from `offset` on. */

@@ -17,8 +17,8 @@ typedef struct {
     awq_gaps *gaps; /* one for each item */
 } awq_job;
 
-/* Writes the items of a layer; with `layer` one past the last, the rest of the network. `stats` has one for each stage,
- * which may be empty if the stage does not use AWQ, and is changed. */
+/* Writes the items of a layer; with `layer` one past the last, the rest of the network. `stats` has one for each input,
+ * which may be empty if the input does not use AWQ, and is changed. */
 bool awq_pack_layer(const awq_job *job, uint32_t layer, input_stats *stats, qerror *err);
 
 /* Writes one matrix of an item outside the network. */

@@ -1,47 +1,96 @@
 #include "quantize/awq_plan.h"
 
-#include <assert.h>
+#include "runtime/forward.h"
 
 static bool is_quantized(const qtensor *matrix) {
     return !encoding_is_float(matrix->layout.encoding);
 }
 
-/* The last rows of the stage before, if dividing one of them divides the channels that it makes and nothing else. */
-static void find_producer(const decoder *network, uint32_t layer, stage_role role, awq_input *input) {
-    const decoder_shape *shape = &network->shape;
-    const linear_stack *before = &network->layers[layer].stages[role - 1].linear;
-    module last = before->parts[before->count - 1];
-    bool passes_scales = role == STAGE_ATTENTION_OUT || shape->gated_mlp || shape->activation == ACTIVATION_RELU;
-    if (!passes_scales || !is_quantized(last.weight)) return; /* floats would have to be rounded again */
-    if (role == STAGE_ATTENTION_OUT) {
-        input->run = shape->head_size;
-        input->copies = shape->heads / shape->kv_heads;
-    }
-    input->producer = last;
-    input->first_row = last.weight->layout.rows - input->channels / input->copies;
+module awq_reader(const awq_input *input, uint32_t index) {
+    if (index < input->direct_count) return input->direct[index];
+    uint32_t among_experts = index - input->direct_count, parts = input->experts->in.count;
+    return input->experts[among_experts / parts].in.parts[among_experts % parts];
 }
 
-awq_input awq_stage_input(const inventory *stock, uint32_t layer, stage_role role) {
-    const decoder *network = &stock->network;
-    const decoder_stage *stage = layer < network->shape.layers ? &network->layers[layer].stages[role] : &network->head;
-    const qtensor *first = stage->linear.parts[0].weight;
-    awq_input input = {first->layout.columns, stage->linear.count, .producer = stage->norm, .run = 1, .copies = 1};
-    for (uint32_t i = 0; i < input.reader_count; i++) {
-        input.readers[i] = inventory_index(stock, stage->linear.parts[i].weight);
-        input.uses_awq |= stock->items[input.readers[i]].scheme.awq;
-        input.powers_of_two |= !is_quantized(stage->linear.parts[i].weight);
+static void add_readers(awq_input *input, const linear_stack *stack) {
+    for (uint32_t i = 0; i < stack->count; i++) {
+        input->channels = stack->parts[i].weight->layout.columns;
+        input->direct[input->direct_count++] = stack->parts[i];
+        input->reader_count++;
     }
-    if (!input.uses_awq || first == network->token_embedding) return input;
-    if (!input.producer.weight) find_producer(network, layer, role, &input);
-    assert(input.producer.weight || input.reader_count == 1);
-    input.home = input.producer.weight ? SCALES_IN_PRODUCER : SCALES_AT_RUN_TIME;
+}
+
+/* The last rows of the stack before, where dividing one of them divides the channels that it makes and nothing else. */
+static void produce_from(const linear_stack *before, uint32_t run, uint32_t copies, awq_input *input) {
+    module last = before->parts[before->count - 1];
+    if (!is_quantized(last.weight)) return; /* floats would have to be rounded again */
+    input->producer = last;
+    input->run = run;
+    input->copies = copies;
+    input->first_row = last.weight->layout.rows - input->channels / copies;
+}
+
+static void connect_second_half(const decoder_shape *shape, const linear_stack *first, const linear_stack *second,
+                                awq_input *input) {
+    add_readers(input, second);
+    if (first->count && (shape->gated_mlp || shape->activation == ACTIVATION_RELU)) produce_from(first, 1, 1, input);
+}
+
+static void connect_stage(const decoder_stage *stage, awq_input *input) {
+    add_readers(input, &stage->linear);
+    input->producer = stage->norm;
+}
+
+static void connect(const decoder_shape *shape, const decoder_layer *layer, uint32_t index, awq_input *input) {
+    const decoder_stage *stages = layer->stages;
+    const expert_mixture *mixture = &layer->mixture;
+    if (index >= FIRST_EXPERT_INPUT) {
+        const expert *own = &mixture->experts[index - FIRST_EXPERT_INPUT];
+        connect_second_half(shape, &own->in, &own->out, input);
+    } else if (index == STAGE_MLP_OUT)
+        connect_second_half(shape, &stages[STAGE_MLP_IN].linear, &stages[index].linear, input);
+    else
+        connect_stage(&stages[index], input);
+    if (index == STAGE_ATTENTION_OUT)
+        produce_from(&stages[STAGE_QKV].linear, shape->head_size, shape->heads / shape->kv_heads, input);
+    if (index != STAGE_MLP_IN || !mixture->count) return;
+    add_readers(input, &mixture->router);
+    input->experts = mixture->experts;
+    input->reader_count += mixture->count * mixture->experts->in.count;
+}
+
+static void find_home(const inventory *stock, awq_input *input) {
+    for (uint32_t i = 0; i < input->reader_count; i++) {
+        const qtensor *reader = awq_reader(input, i).weight;
+        input->uses_awq |= stock->items[inventory_index(stock, reader)].scheme.awq;
+        input->powers_of_two |= !is_quantized(reader);
+    }
+    if (!input->uses_awq || input->direct[0].weight == stock->network.token_embedding) return;
+    input->home = input->producer.weight     ? SCALES_IN_PRODUCER
+                  : input->reader_count == 1 ? SCALES_AT_RUN_TIME
+                                             : SCALES_UNUSED;
+}
+
+uint32_t awq_input_count(const inventory *stock, uint32_t layer) {
+    const decoder *network = &stock->network;
+    return layer < network->shape.layers ? FIRST_EXPERT_INPUT + network->layers[layer].mixture.count : 1;
+}
+
+awq_input awq_layer_input(const inventory *stock, uint32_t layer, uint32_t index) {
+    const decoder *network = &stock->network;
+    awq_input input = {.run = 1, .copies = 1};
+    if (layer < network->shape.layers)
+        connect(&network->shape, &network->layers[layer], index, &input);
+    else
+        connect_stage(decoder_last_stage(network), &input);
+    find_home(stock, &input);
     return input;
 }
 
-awq_input awq_lone_input(const inventory *stock, size_t index) {
-    awq_input input = {stock->tensors[index].layout.columns, 1, .readers = {index}, .run = 1, .copies = 1};
-    input.uses_awq = stock->items[index].scheme.awq;
-    if (input.uses_awq) input.home = SCALES_AT_RUN_TIME;
+awq_input awq_lone_input(const inventory *stock, size_t index, uint32_t slice) {
+    awq_input input = {.run = 1, .copies = 1};
+    add_readers(&input, &(linear_stack){1, {{&stock->tensors[index], NULL, slice}}});
+    find_home(stock, &input);
     return input;
 }
 
@@ -56,7 +105,7 @@ static bool make_room(inventory *stock, awq_input input, qerror *err) {
     if (input.home == SCALES_UNUSED) return true;
     if (input.home == SCALES_IN_PRODUCER)
         return widen_vector(stock, input.producer.weight, err) && widen_vector(stock, input.producer.bias, err);
-    qtensor *reader = &stock->tensors[input.readers[0]];
+    qtensor *reader = &stock->tensors[inventory_index(stock, input.direct[0].weight)];
     encoding stored = reader->layout.encoding;
     stored.column_scales = true;
     return matrix_layout_init(&reader->layout, stored, reader->layout.rows, reader->layout.columns, err) &&
@@ -65,10 +114,10 @@ static bool make_room(inventory *stock, awq_input input, qerror *err) {
 
 bool awq_plan_storage(inventory *stock, qerror *err) {
     for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
-        for (stage_role role = 0; role < awq_stage_count(stock, layer); role++)
-            if (!make_room(stock, awq_stage_input(stock, layer, role), err)) return false;
+        for (uint32_t i = 0; i < awq_input_count(stock, layer); i++)
+            if (!make_room(stock, awq_layer_input(stock, layer, i), err)) return false;
     for (size_t i = stock->network_count; i < stock->count; i++)
-        if (!make_room(stock, awq_lone_input(stock, i), err)) return false;
+        if (!make_room(stock, awq_lone_input(stock, i, 0), err)) return false;
     return true;
 }
 

@@ -4,14 +4,19 @@
 #include "quantize/inventory.h"
 
 typedef enum {
-    SCALES_UNUSED,      /* no reader asks for AWQ, or the matrix is an embedding too */
+    SCALES_UNUSED,      /* no reader asks for AWQ, the matrix is an embedding too, or nothing could undo them */
     SCALES_IN_PRODUCER, /* folded into the norm or the rows that make the input, and their bias */
     SCALES_AT_RUN_TIME, /* kept as the one reader's column scales */
 } scale_home;
 
 typedef struct {
-    uint32_t channels, reader_count;
-    size_t readers[MAX_LINEAR_PARTS]; /* items */
+    uint32_t channels; /* 0 if the layer has no such input */
+
+    /* The first readers get every token that the input has. After them may come the experts' first halves. */
+    uint32_t reader_count, direct_count;
+    module direct[2 * MAX_LINEAR_PARTS];
+    const expert *experts;
+
     bool uses_awq;
     scale_home home;
     bool powers_of_two; /* a reader is stored as floats, which only such scales leave exact */
@@ -22,20 +27,19 @@ typedef struct {
     uint32_t first_row, run, copies;
 } awq_input;
 
-/* The input of a layer's stage; with `layer` one past the last, that of the head. */
-awq_input awq_stage_input(const inventory *stock, uint32_t layer, stage_role role);
-
-/* The input of a matrix outside the network, where nothing is known of what makes it or shares it. */
-awq_input awq_lone_input(const inventory *stock, size_t index);
+module awq_reader(const awq_input *input, uint32_t index);
 
 /* The network's layers and its head; 0 without a network. */
 static inline uint32_t awq_layer_count(const inventory *stock) {
     return stock->is_runnable ? stock->network.shape.layers + 1 : 0;
 }
 
-static inline stage_role awq_stage_count(const inventory *stock, uint32_t layer) {
-    return layer < stock->network.shape.layers ? LAYER_STAGES : 1;
-}
+/* A layer's inputs are numbered as runtime/forward.h does it. The head has one. */
+uint32_t awq_input_count(const inventory *stock, uint32_t layer);
+awq_input awq_layer_input(const inventory *stock, uint32_t layer, uint32_t index);
+
+/* The input of a matrix outside the network, where nothing is known of what makes it or shares it. */
+awq_input awq_lone_input(const inventory *stock, size_t index, uint32_t slice);
 
 /* Counted from `first_row`. */
 static inline size_t awq_row_of_channel(const awq_input *input, size_t channel) {

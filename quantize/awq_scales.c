@@ -102,16 +102,17 @@ static bool add_losses(const source_matrix *matrix, const input_stats *stats, by
     return true;
 }
 
-bool awq_search_scales(const inventory *stock, const awq_input *input, uint32_t slice, const input_stats *stats,
-                       float *scales, qerror *err) {
+bool awq_search_scales(const inventory *stock, const awq_input *input, const input_stats *stats, float *scales,
+                       qerror *err) {
     arena memory = {0};
     by_candidate *candidates = list_candidates(input, stats, &memory);
     double losses[CANDIDATES] = {0};
     bool ok = true;
-    for (const size_t *reader = input->readers; ok && reader < input->readers + input->reader_count; reader++) {
-        if (encoding_is_float(stock->tensors[*reader].layout.encoding)) continue;
+    for (uint32_t i = 0; ok && i < input->reader_count; i++) {
+        module reader = awq_reader(input, i);
+        if (encoding_is_float(reader.weight->layout.encoding)) continue;
         source_matrix matrix;
-        ok = source_matrix_open(&matrix, stock->items[*reader].source, &stock->tensors[*reader], slice, err) &&
+        ok = source_matrix_open(&matrix, stock, inventory_index(stock, reader.weight), reader.slice, err) &&
              add_losses(&matrix, stats, candidates, losses, &memory, err);
         source_matrix_close(&matrix);
     }

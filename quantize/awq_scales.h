@@ -6,5 +6,5 @@
 #include "quantize/input_stats.h"
 
 /* Writes the scale of each channel. No channel of `stats` is dead. */
-bool awq_search_scales(const inventory *stock, const awq_input *input, uint32_t slice, const input_stats *stats,
-                       float *scales, qerror *err);
+bool awq_search_scales(const inventory *stock, const awq_input *input, const input_stats *stats, float *scales,
+                       qerror *err);

@@ -9,6 +9,7 @@
 #include "quantize/milestones.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 /* Tensors there form no layers, so the journal is saved after equal shares of their bytes. */
 enum { SAVES_OUTSIDE_NETWORK = 128 };
@@ -108,26 +109,26 @@ static bool stage_bytes(calibrated_pack *self, const void *bytes, size_t size, q
 
 static bool stage_stats(calibrated_pack *self, const input_stats *stats, size_t count, qerror *err) {
     for (const input_stats *input = stats; input < stats + count; input++)
-        if (!stage_bytes(self, input->magnitudes, input->channels * sizeof(float), err) ||
-            !stage_bytes(self, input->covariances, covariance_bytes(input->channels), err))
+        if (input->channels && (!stage_bytes(self, input->magnitudes, input->channels * sizeof(float), err) ||
+                                !stage_bytes(self, input->covariances, covariance_bytes(input->channels), err)))
             return false;
     return true;
 }
 
 static bool pack_next_layer(calibrated_pack *self, progress *token_bar, qerror *err) {
-    uint32_t layer = (uint32_t)self->state.done.layers++;
-    input_stats stats[LAYER_STAGES] = {0};
-    bool ok =
-        input_source_layer(&self->inputs, layer, stats, token_bar, err) &&
-        (!self->options->save_activations || stage_stats(self, stats, awq_stage_count(self->stock, layer), err)) &&
-        awq_pack_layer(&self->awq, layer, stats, err) && save_state(self, err);
-    for (stage_role role = 0; role < LAYER_STAGES; role++)
-        input_stats_free(&stats[role]);
+    uint32_t layer = (uint32_t)self->state.done.layers++, count = awq_input_count(self->stock, layer);
+    input_stats *stats = must_alloc(count, sizeof *stats);
+    bool ok = input_source_layer(&self->inputs, layer, stats, token_bar, err) &&
+              (!self->options->save_activations || stage_stats(self, stats, count, err)) &&
+              awq_pack_layer(&self->awq, layer, stats, err) && save_state(self, err);
+    for (uint32_t i = 0; i < count; i++)
+        input_stats_free(&stats[i]);
+    free(stats);
     return ok;
 }
 
 static bool pack_lone_item(calibrated_pack *self, size_t index, qerror *err) {
-    if (!self->stock->items[index].scheme.awq) return stream_item(&self->awq.to, self->stock, index, NULL, err);
+    if (!self->stock->items[index].scheme.awq) return stream_item(&self->awq.to, self->stock, index, err);
     qtensor *tensor = &self->stock->tensors[index];
     error_sums errors = {0};
     bool ok = true;

@@ -15,6 +15,10 @@ typedef struct {
 bool calibrator_open(calibrator *self, const checkpoint *source, const host_math *math, token_runs runs, qerror *err);
 void calibrator_close(calibrator *self);
 
-/* Takes the tokens through the next layer; with `layer` one past the last, into the head. Fills the `stats` of each
- * stage, except those that are empty. */
-bool calibrator_measure(calibrator *self, uint32_t layer, input_stats stats[LAYER_STAGES], progress *bar, qerror *err);
+/* An expert that gets fewer would be fitted to their accidents, so it counts as one that got none. */
+enum { MIN_EXPERT_TOKENS = 32 };
+
+/* Takes the tokens through the next layer; with `layer` one past the last, into the head. Fills the `stats` of each of
+ * its `count` inputs, except those that are empty. */
+bool calibrator_measure(calibrator *self, uint32_t layer, input_stats *stats, uint32_t count, progress *bar,
+                        qerror *err);

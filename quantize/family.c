@@ -1,160 +1,177 @@
 #include "quantize/family.h"
 
 #include "common/memory.h"
-#include "quantize/rope.h"
 
-#include <assert.h>
-#include <math.h>
 #include <string.h>
+
+/* Most settings have the key that is their name. */
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+/* No config has this key, so the fallback always holds. */
+#define FIXED .keys = {""}
+
+/* clang-format off */
+
+/* Llama's. Without a value, there are as many key heads as heads, they divide the width, and the MLP has four widths. */
+const setting common_settings[] = {
+    {"num_hidden_layers", "32"}, {"hidden_size", "4096"}, {"intermediate_size", "11008"}, {"vocab_size", "32000"},
+    {"num_attention_heads", "32"}, {"num_key_value_heads", "null"}, {"head_dim", "null"},
+    {"max_position_embeddings", "2048"}, {"rms_norm_eps", "1e-6"}, {"hidden_act", "\"silu\""},
+    {"tie_word_embeddings", "false"}, {"do_layer_norm_before", "true", FIXED},
+    {0},
+};
+
+#define ATTENTION_BIAS {"qkv_bias", "false", {"attention_bias"}}, {"attention_out_bias", "false", {"attention_bias"}}
+#define ALL_BIASES(key) {"qkv_bias", "true", {key}}, {"attention_out_bias", "true", {key}}, {"mlp_bias", "true", {key}}
+#define QWEN {"vocab_size", "151936"}, {"max_position_embeddings", "32768"}, \
+    {"use_sliding_window", "false"}, {"sliding_window", "4096"}
+#define MISTRAL {"intermediate_size", "14336"}, {"num_key_value_heads", "8"}, {"max_position_embeddings", "131072"}
+#define GEMMA {"num_hidden_layers", "26"}, {"hidden_size", "2304"}, {"intermediate_size", "9216"}, \
+    {"num_attention_heads", "8"}, {"num_key_value_heads", "4"}, {"head_dim", "256"}, {"query_pre_attn_scalar", "256"}, \
+    {"hidden_act", "\"gelu_pytorch_tanh\"", {"hidden_activation"}}, {"tie_word_embeddings", "true"}, ATTENTION_BIAS, \
+    {"sliding_window", "4096"}, {"layer_types", "null"}
+
+static bool infer_baichuan(const cJSON *config, cJSON *settings, qerror *err);
 
 static const family families[] = {
     {
-        .model_type = "llama",
-        .layers = {"num_hidden_layers", 32},
-        .width = {"hidden_size", 4096},
-        .heads = {"num_attention_heads", 32},
-        .kv_heads = {"num_key_value_heads", 0},
-        .head_size = {"head_dim", 0},
-        .mlp_width = {"intermediate_size", 11008},
-        .vocabulary = {"vocab_size", 32000},
-        .context = {"max_position_embeddings", 2048},
-        .norm_epsilon = {"rms_norm_eps", 1e-6},
-        .tied = {"tie_word_embeddings", false},
+        {"llama"}, {&llama_names, &meta_names, &gpt_fast_names},
+        {ATTENTION_BIAS, {"mlp_bias", "false"}},
         .rope_theta = 1e4,
-        .activation_key = "hidden_act",
-        .activation_fallback = "silu",
-        .norm = NORM_RMS,
-        .gated_mlp = true,
-        .base = "model.",
-        .token_embedding = "embed_tokens",
-        .final_norm = "norm",
-        .head = "lm_head",
-        .layer = "layers.",
-        .stages[STAGE_QKV] = {"input_layernorm",
-                              {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
-                              {"attention_bias", false}},
-        .stages[STAGE_ATTENTION_OUT] = {NULL, {"self_attn.o_proj"}, {"attention_bias", false}},
-        .stages[STAGE_MLP_IN] = {"post_attention_layernorm", {"mlp.gate_proj", "mlp.up_proj"}, {"mlp_bias", false}},
-        .stages[STAGE_MLP_OUT] = {NULL, {"mlp.down_proj"}, {"mlp_bias", false}},
-        .buffers = {".inv_freq"},
     },
     {
-        .model_type = "gpt2",
-        .layers = {"n_layer", 12},
-        .width = {"n_embd", 768},
-        .heads = {"n_head", 12},
-        .mlp_width = {"n_inner", 0},
-        .vocabulary = {"vocab_size", 50257},
-        .context = {"n_positions", 1024},
-        .aliases = {{"n_layer", "num_hidden_layers"},
-                    {"n_embd", "hidden_size"},
-                    {"n_head", "num_attention_heads"},
-                    {"n_positions", "max_position_embeddings"}},
-        .norm_epsilon = {"layer_norm_epsilon", 1e-5},
-        .tied = {"tie_word_embeddings", true},
-        .activation_key = "activation_function",
-        .activation_fallback = "gelu_new",
-        .norm = NORM_LAYER,
-        .only_as_fallback = {{"scale_attn_weights", true},
-                             {"scale_attn_by_inverse_layer_idx", false},
-                             {"add_cross_attention", false}},
-        .base = "transformer.",
-        .token_embedding = "wte",
-        .position_embedding = "wpe",
-        .final_norm = "ln_f",
-        .head = "lm_head",
-        .layer = "h.",
-        .stages[STAGE_QKV] = {"ln_1", {"attn.c_attn"}, {NULL, true}},
-        .stages[STAGE_ATTENTION_OUT] = {NULL, {"attn.c_proj"}, {NULL, true}},
-        .stages[STAGE_MLP_IN] = {"ln_2", {"mlp.c_fc"}, {NULL, true}},
-        .stages[STAGE_MLP_OUT] = {NULL, {"mlp.c_proj"}, {NULL, true}},
-        .transposed = true,
-        .buffers = {".attn.bias", ".attn.masked_bias"},
+        {"mistral"}, {&llama_names, &meta_names, &gpt_fast_names},
+        {MISTRAL, {"sliding_window", "4096"}, {"layer_types", "null"}},
+        .rope_theta = 1e4,
+    },
+    {
+        {"mixtral"}, {&llama_names, &mixtral_names},
+        {MISTRAL, {"rms_norm_eps", "1e-5"}, {"sliding_window", "null"}, {"num_experts_per_tok", "2"},
+         {"norm_topk_prob", "true", FIXED}},
+        .rope_theta = 1e6,
+    },
+    {
+        {"qwen2"}, {&llama_names},
+        {QWEN, {"qkv_bias", "true", FIXED}, {"max_window_layers", "28"}, {"layer_types", "null"}},
+        .rope_theta = 1e4,
+    },
+    {
+        {"qwen3"}, {&llama_names},
+        {QWEN, ATTENTION_BIAS, {"head_dim", "128"}, {"use_qk_norm", "true", FIXED}, {"max_window_layers", "28"},
+         {"layer_types", "null"}},
+        .rope_theta = 1e4,
+    },
+    {
+        {"qwen3_moe"}, {&llama_names, &qwen_moe_names},
+        {QWEN, ATTENTION_BIAS, {"num_hidden_layers", "24"}, {"hidden_size", "2048"}, {"intermediate_size", "6144"},
+         {"num_key_value_heads", "4"}, {"use_qk_norm", "true", FIXED}, {"num_experts_per_tok", "8"},
+         {"norm_topk_prob", "false"}},
+        .rope_theta = 1e4,
+    },
+    {
+        {"smollm3"}, {&llama_names},
+        {ATTENTION_BIAS, {"mlp_bias", "false"}, {"num_hidden_layers", "36"}, {"hidden_size", "2048"},
+         {"num_attention_heads", "16"}, {"num_key_value_heads", "4"}, {"vocab_size", "128256"},
+         {"max_position_embeddings", "32768"}, {"tie_word_embeddings", "true"}, {"no_rope_layers", "null"},
+         {"no_rope_layer_interval", "4"}, {"use_sliding_window", "false"}, {"sliding_window", "null"},
+         {"layer_types", "null"}},
+        .rope_theta = 2e6,
+    },
+    {
+        {"phi3"}, {&phi3_names},
+        {{"hidden_size", "3072"}, {"intermediate_size", "8192"}, {"vocab_size", "32064"}, {"rms_norm_eps", "1e-5"},
+         {"max_position_embeddings", "4096"}, {"original_max_position_embeddings", "4096"}, {"sliding_window", "null"}},
+        .rope_theta = 1e4, .rope_types = {{"su", "longrope"}, {"yarn", "longrope"}}, .partial_rope = true,
+    },
+    {
+        {"gemma2"}, {&gemma_names},
+        {GEMMA, {"vocab_size", "256000"}, {"max_position_embeddings", "8192"}, {"sliding_window_pattern", "2", FIXED},
+         {"attn_logit_softcapping", "50"}, {"final_logit_softcapping", "30"}},
+        {{"use_bidirectional_attention", "false"}},
+        .rope_theta = 1e4, .norm_adds_one = true, .scales_embedding = true,
+    },
+    {
+        {"gemma3_text", "gemma3"}, {&gemma_names},
+        {GEMMA, {"vocab_size", "262208"}, {"max_position_embeddings", "131072"}, {"sliding_window_pattern", "6"},
+         {"use_qk_norm", "true", FIXED}, {"final_logit_softcapping", "null"}},
+        {{"use_bidirectional_attention", "false"}, {"attn_logit_softcapping", "null"}},
+        .rope_theta = 1e6, .windowed_rope_theta = 1e4, .norm_adds_one = true, .scales_embedding = true,
+    },
+    {
+        {"gpt2"}, {&gpt2_names},
+        {{"num_hidden_layers", "12", {"num_hidden_layers", "n_layer"}},
+         {"hidden_size", "768", {"hidden_size", "n_embd"}},
+         {"num_attention_heads", "12", {"num_attention_heads", "n_head"}},
+         {"max_position_embeddings", "1024", {"max_position_embeddings", "n_positions"}},
+         {"intermediate_size", "null", {"n_inner"}}, {"rms_norm_eps", "1e-5", {"layer_norm_epsilon"}},
+         {"hidden_act", "\"gelu_new\"", {"activation_function"}}, {"vocab_size", "50257"},
+         {"num_key_value_heads", "null", FIXED}, {"head_dim", "null", FIXED}, {"tie_word_embeddings", "true"},
+         ALL_BIASES("")},
+        {{"scale_attn_weights", "true"}, {"scale_attn_by_inverse_layer_idx", "false"}, {"add_cross_attention", "false"}},
+        .norm = NORM_LAYER, .plain_mlp = true,
+    },
+    {
+        {"opt"}, {&opt_names},
+        {{"num_hidden_layers", "12"}, {"hidden_size", "768"}, {"num_attention_heads", "12"}, {"vocab_size", "50272"},
+         {"intermediate_size", "3072", {"ffn_dim"}}, {"hidden_act", "\"relu\"", {"activation_function"}},
+         {"rms_norm_eps", "1e-5", FIXED}, {"num_key_value_heads", "null", FIXED}, {"head_dim", "null", FIXED},
+         {"tie_word_embeddings", "true"}, {"word_embed_proj_dim", "null"}, {"do_layer_norm_before", "true"},
+         {"_remove_final_layer_norm", "false"}, ALL_BIASES("enable_bias")},
+        {{"layer_norm_elementwise_affine", "true"}},
+        .norm = NORM_LAYER, .plain_mlp = true, .first_position_row = 2,
+    },
+    {
+        {"baichuan"}, {&baichuan_names},
+        {{"vocab_size", "64000"}, {"max_position_embeddings", "4096", {"max_position_embeddings", "model_max_length"}},
+         {"num_key_value_heads", "null", FIXED}, {"head_dim", "null", FIXED}, {"alibi", "null"}, {"norm_head", "null"}},
+        .rope_theta = 1e4, .infer = infer_baichuan,
+    },
+    {
+        {"aria_text", "aria_moe_lm", "aria"}, {&aria_names, &saved_aria_names},
+        {ATTENTION_BIAS, {"mlp_bias", "false"}, {"num_experts_per_tok", "2", {"moe_topk"}},
+         {"norm_topk_prob", "true", FIXED}, {"shared_expert", "true", FIXED}},
+        .rope_theta = 1e4,
+    },
+    {
+        {"hunyuan_image_3_moe"}, {&hunyuan_image_names},
+        {{"vocab_size", "290943"}, {"rms_norm_eps", "1e-5"}, {"head_dim", "null", {"attention_head_dim"}},
+         {"use_qk_norm", "false"}, {"num_experts_per_tok", "1", {"moe_topk"}}, {"norm_topk_prob", "true", FIXED},
+         {"shared_expert", "false", {"use_mixed_mlp_moe"}}},
+        {{"attention_bias", "false"}, {"mlp_bias", "false"}, {"hidden_act", "\"silu\""}, {"use_cla", "false"},
+         {"use_mla", "false"}, {"use_rotary_pos_emb", "true"}, {"norm_topk_prob", "true"},
+         {"group_limited_greedy", "false"}},
+        .rope_theta = 1e4, .rope_types = {{"custom", "default"}}, .head_norms_follow_rope = true,
     },
 };
 
+/* clang-format on */
+
 const family *family_named(const char *model_type) {
-    for (size_t i = 0; i < COUNT_OF(families); i++)
-        if (strcmp(families[i].model_type, model_type) == 0) return &families[i];
+    for (const family *kind = families; kind < families + COUNT_OF(families); kind++)
+        for (size_t i = 0; i < COUNT_OF(kind->model_types) && kind->model_types[i]; i++)
+            if (strcmp(kind->model_types[i], model_type) == 0) return kind;
     return NULL;
 }
 
-static bool read_count(const family *kind, const cJSON *config, setting from, uint32_t max, uint32_t *count,
-                       qerror *err) {
-    *count = (uint32_t)from.fallback;
-    if (!from.key) return true;
-    for (size_t i = 0; i < MAX_FAMILY_LIST && kind->aliases[i][0]; i++)
-        if (strcmp(kind->aliases[i][0], from.key) == 0 && json_member(config, kind->aliases[i][1]))
-            from.key = kind->aliases[i][1];
-    return json_get_u32(config, from.key, 1, max, count, err);
+static void settle(cJSON *settings, const char *name, bool value) {
+    if (!json_member(settings, name)) cJSON_ReplaceItemInObjectCaseSensitive(settings, name, cJSON_CreateBool(value));
 }
 
-static bool read_switch(const cJSON *config, setting from, bool *on, qerror *err) {
-    *on = from.fallback != 0;
-    return !from.key || json_get_bool(config, from.key, on, err);
-}
+/* The four releases share one model_type, and differ in code that comes with the checkpoint. The 7B models have RoPE,
+ * and a max_position_embeddings for it. Version 2 has the larger vocabulary, and normalizes its head. */
+static bool infer_baichuan(const cJSON *config, cJSON *settings, qerror *err) {
+    enum { WIDTH_7B = 4096, WIDTH_13B = 5120, FIRST_VOCABULARY = 64000, SECOND_VOCABULARY = 125696 };
+    double width = cJSON_GetNumberValue(json_member(settings, "hidden_size"));
+    double vocabulary = cJSON_GetNumberValue(json_member(settings, "vocab_size"));
+    settle(settings, "alibi",
+           width == WIDTH_13B || (width != WIDTH_7B && !json_member(config, "max_position_embeddings")));
 
-static bool read_counts(const family *kind, const cJSON *config, decoder_shape *shape, qerror *err) {
-    if (!read_count(kind, config, kind->layers, MAX_LAYERS, &shape->layers, err) ||
-        !read_count(kind, config, kind->width, MAX_WIDTH / 4, &shape->width, err) ||
-        !read_count(kind, config, kind->heads, MAX_HEADS, &shape->heads, err) ||
-        !read_count(kind, config, kind->kv_heads, MAX_HEADS, &shape->kv_heads, err) ||
-        !read_count(kind, config, kind->head_size, MAX_HEAD_SIZE, &shape->head_size, err) ||
-        !read_count(kind, config, kind->mlp_width, MAX_WIDTH, &shape->mlp_width, err) ||
-        !read_count(kind, config, kind->vocabulary, MAX_MATRIX_SIDE, &shape->vocabulary, err) ||
-        !read_count(kind, config, kind->context, MAX_CONTEXT, &shape->context, err))
-        return false;
-    assert(shape->heads > 0);
-    if (!shape->kv_heads) shape->kv_heads = shape->heads;
-    if (!shape->mlp_width) shape->mlp_width = 4 * shape->width;
-    if (!shape->head_size && (shape->width % shape->heads || shape->width / shape->heads > MAX_HEAD_SIZE))
-        return fail(err, "\"%s\" must divide \"%s\" into heads of at most %d", kind->heads.key, kind->width.key,
-                    MAX_HEAD_SIZE);
-    if (!shape->head_size) shape->head_size = shape->width / shape->heads;
-    return shape->heads % shape->kv_heads == 0 ||
-           fail(err, "\"%s\" must divide \"%s\"", kind->kv_heads.key, kind->heads.key);
-}
-
-static bool read_activation(const family *kind, const cJSON *config, activation *out, qerror *err) {
-    static const struct {
-        const char *name;
-        activation function;
-    } known[] = {
-        {"silu", ACTIVATION_SILU},           {"swish", ACTIVATION_SILU},
-        {"gelu", ACTIVATION_GELU},           {"gelu_new", ACTIVATION_GELU_TANH},
-        {"gelu_fast", ACTIVATION_GELU_TANH}, {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
-        {"relu", ACTIVATION_RELU},
-    };
-    const char *name = kind->activation_fallback;
-    if (!json_get_text(config, kind->activation_key, &name, err)) return false;
-    for (size_t i = 0; i < COUNT_OF(known); i++) {
-        *out = known[i].function;
-        if (strcmp(known[i].name, name) == 0) return true;
-    }
-    return fail(err, "\"%s\" is \"%s\", which this release does not implement", kind->activation_key, name);
-}
-
-static bool read_switches(const family *kind, const cJSON *config, family_config *out, qerror *err) {
-    for (size_t i = 0; i < MAX_FAMILY_LIST; i++) {
-        setting fixed = kind->only_as_fallback[i];
-        bool on;
-        if (!read_switch(config, fixed, &on, err)) return false;
-        if (on != (fixed.fallback != 0))
-            return fail(err, "\"%s\" is %s, which this release does not implement", fixed.key, on ? "true" : "false");
-    }
-    for (stage_role role = 0; role < LAYER_STAGES; role++)
-        if (!read_switch(config, kind->stages[role].bias, &out->has_bias[role], err)) return false;
-    return read_switch(config, kind->tied, &out->tied, err);
-}
-
-bool family_read_config(const family *kind, const cJSON *config, family_config *out, qerror *err) {
-    *out = (family_config){.shape = {.norm = kind->norm, .gated_mlp = kind->gated_mlp}};
-    decoder_shape *shape = &out->shape;
-    double epsilon = kind->norm_epsilon.fallback;
-    if (!read_counts(kind, config, shape, err) || !read_activation(kind, config, &shape->activation, err) ||
-        !read_switches(kind, config, out, err) || !json_get_number(config, kind->norm_epsilon.key, 0, 1, &epsilon, err))
-        return false;
-    shape->norm_epsilon = (float)epsilon;
-    shape->attention_scale = (float)(1 / sqrt(shape->head_size));
-    return kind->rope_theta == 0 || rope_read_config(config, kind->rope_theta, shape, err);
+    const char *class_name = cJSON_GetStringValue(cJSON_GetArrayItem(json_member(config, "architectures"), 0));
+    if (vocabulary >= FIRST_VOCABULARY)
+        settle(settings, "norm_head", vocabulary >= SECOND_VOCABULARY);
+    else if (class_name && cJSON_IsFalse(json_member(settings, "alibi"))) /* only the first 7B spells it BaiChuan */
+        settle(settings, "norm_head", strcmp(class_name, "BaiChuanForCausalLM") != 0);
+    return json_member(settings, "norm_head") ||
+           fail(err,
+                "the vocabulary's size does not tell Baichuan 1 from 2; add \"norm_head\": false for 1 or true for 2");
 }

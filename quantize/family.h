@@ -1,51 +1,44 @@
-/* The model families that qrun can run, as data: how each spells its config and its tensors. */
+/* The model families that qrun can run, as data: what each one's config may say, and what is fixed about it. */
 #pragma once
 
 #include "format/decoder.h"
+#include "quantize/tensor_names.h"
 
-enum { MAX_FAMILY_LIST = 4 };
+enum { MAX_SETTINGS = 20, MAX_LAYOUTS = 3 };
 
-/* A config key, and the value that transformers assumes without it. A NULL key means that the value is fixed. */
+/* Something that a family reads from its config. Keys that are no setting of the family mean nothing to it. */
 typedef struct {
-    const char *key;
-    double fallback;
+    const char *name;
+    const char *fallback; /* as JSON: what transformers, or the family's own code, assumes without the key */
+    const char *keys[2];  /* the first that the config has counts; left out, the key is the name */
 } setting;
 
 typedef struct {
-    const char *norm; /* or NULL */
-    const char *linear[MAX_LINEAR_PARTS];
-    setting bias;
-} family_stage;
+    const char *model_types[3];
 
-typedef struct {
-    const char *model_type;
+    /* The first is transformers' own, whose names rules may use for any of them. */
+    const tensor_names *layouts[MAX_LAYOUTS];
 
-    /* A fallback of 0 means: as many as heads; width / heads; four times the width. */
-    setting layers, width, heads, kv_heads, head_size, mlp_width, vocabulary, context;
-    const char *aliases[MAX_FAMILY_LIST][2]; /* one of those keys, and a second spelling that wins over it */
-    setting norm_epsilon, tied;
-    double rope_theta; /* its fallback; 0 for a family without RoPE */
-    const char *activation_key, *activation_fallback;
+    setting settings[MAX_SETTINGS]; /* they add to common_settings, or replace those of the same name */
+    const char *required[8][2];     /* keys, each with the one value that is implemented, as JSON */
+
+    double rope_theta;            /* its fallback; 0 for a family without RoPE */
+    double windowed_rope_theta;   /* likewise, if layers with a window have a table of their own */
+    const char *rope_types[2][2]; /* a family's own name for a scaling, and the usual one */
+    bool partial_rope;
+
     norm_kind norm;
-    bool gated_mlp;
-    setting only_as_fallback[MAX_FAMILY_LIST]; /* switches whose other state is not implemented */
+    bool norm_adds_one, head_norms_follow_rope;
+    bool plain_mlp; /* without a gate */
+    bool scales_embedding;
+    uint32_t first_position_row;
 
-    /* Module names. A checkpoint may leave out `base`, which goes before all of them but the head. */
-    const char *base, *token_embedding, *position_embedding, *final_norm, *head;
-    const char *layer; /* followed by the layer's number, a dot and a stage's names */
-    family_stage stages[LAYER_STAGES];
-    bool transposed;                      /* the layers' matrices are [in, out] */
-    const char *buffers[MAX_FAMILY_LIST]; /* endings of tensors that hold no learned values, and are dropped */
+    /* Adds the settings that follow from others, where no key states them. May be NULL. */
+    bool (*infer)(const cJSON *config, cJSON *settings, qerror *err);
 } family;
 
-typedef struct {
-    decoder_shape shape;
-    bool tied;
-    bool has_bias[LAYER_STAGES];
-} family_config;
+/* Ends with an empty one. */
+extern const setting common_settings[];
 
 /* NULL for a family that qrun cannot run. */
 const family *family_named(const char *model_type);
-
-/* Fails, naming the key, on a value out of range or a feature that is not implemented. */
-bool family_read_config(const family *kind, const cJSON *config, family_config *out, qerror *err);

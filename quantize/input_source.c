@@ -5,25 +5,30 @@
 
 enum { TEXT_SEQUENCE_TOKENS = 512, SAMPLED_SEQUENCE_TOKENS = 256 };
 
-static bool wants_input(const input_source *self, uint32_t layer, stage_role role) {
+static bool wants_input(const input_source *self, const awq_input *input) {
+    return input->channels && (self->options->save_activations || input->uses_awq);
+}
+
+/* Counts the layers to measure, and returns the most memory that the statistics of one take. */
+static uint64_t plan_measurements(input_source *self) {
     const inventory *stock = &self->job->stock;
-    return role < awq_stage_count(stock, layer) &&
-           (self->options->save_activations || awq_stage_input(stock, layer, role).uses_awq);
+    uint64_t most = 0;
+    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++) {
+        uint64_t bytes = 0;
+        for (uint32_t i = 0; i < awq_input_count(stock, layer); i++) {
+            awq_input input = awq_layer_input(stock, layer, i);
+            if (wants_input(self, &input)) bytes += covariance_bytes(input.channels);
+        }
+        if (bytes) self->measured_layers = layer + 1;
+        most = MAX_OF(most, bytes);
+    }
+    return most;
 }
 
-static uint32_t count_measured_layers(const input_source *self) {
-    uint32_t count = 0;
-    for (uint32_t layer = 0; layer < awq_layer_count(&self->job->stock); layer++)
-        for (stage_role role = 0; role < LAYER_STAGES; role++)
-            if (wants_input(self, layer, role)) count = layer + 1;
-    return count;
-}
-
-static bool check_memory(const inventory *stock, size_t tokens, qerror *err) {
-    uint64_t bytes = layered_memory_bytes(stock, tokens);
-    for (stage_role role = 0; role < LAYER_STAGES; role++) /* each has its statistics, and then a metric as large */
-        bytes += 2 * covariance_bytes(decoder_stage_widths(&stock->network.shape, role).in);
-    return headroom_check(bytes, "calibration", "free some, or lower --calib-tokens", err);
+static bool check_memory(const inventory *stock, size_t tokens, uint64_t stats_bytes, qerror *err) {
+    uint64_t metric_bytes = covariance_bytes(decoder_widest_input(&stock->network.shape));
+    return headroom_check(layered_memory_bytes(stock, tokens) + stats_bytes + metric_bytes, "calibration",
+                          "free some, or lower --calib-tokens", err);
 }
 
 static bool read_tokens(input_source *self, uint32_t length, qerror *err) {
@@ -47,11 +52,11 @@ bool input_source_open(input_source *self, const packer *job, const pack_options
                     "%s: qpack cannot run the architecture \"%s\" to calibrate it; give --activations, as "
                     "docs/calibration.md shows",
                     job->source.folder, checkpoint_architecture(&job->source));
-    self->measured_layers = count_measured_layers(self);
+    uint64_t stats_bytes = plan_measurements(self);
     self->samples = !options->calibration_text && self->measured_layers;
     uint32_t length =
         MIN_OF(self->samples ? SAMPLED_SEQUENCE_TOKENS : TEXT_SEQUENCE_TOKENS, job->stock.network.shape.context);
-    return read_tokens(self, length, err) && check_memory(&job->stock, self->tokens.count, err) &&
+    return read_tokens(self, length, err) && check_memory(&job->stock, self->tokens.count, stats_bytes, err) &&
            calibrator_open(&self->calibrator, &job->source, math,
                            (token_runs){self->tokens.ids, self->tokens.count, length}, err);
 }
@@ -81,20 +86,21 @@ sample_order input_source_sample_order(const input_source *self) {
                           words ? MIN_OF(tokenizer_size(words), vocabulary) : vocabulary, bos};
 }
 
-static bool start_stats(input_source *self, awq_input input, uint32_t slice, input_stats *stats, qerror *err) {
-    *stats = input_stats_make(input.channels);
-    return !self->options->activations || activations_read(&self->given, &self->job->stock, &input, slice, stats, err);
+static bool start_stats(input_source *self, const awq_input *input, input_stats *stats, qerror *err) {
+    *stats = input_stats_make(input->channels);
+    return !self->options->activations || activations_read(&self->given, &self->job->stock, input, stats, err);
 }
 
-bool input_source_layer(input_source *self, uint32_t layer, input_stats stats[LAYER_STAGES], progress *bar,
-                        qerror *err) {
-    for (stage_role role = 0; role < LAYER_STAGES; role++)
-        if (wants_input(self, layer, role) &&
-            !start_stats(self, awq_stage_input(&self->job->stock, layer, role), 0, &stats[role], err))
-            return false;
-    return layer >= self->measured_layers || calibrator_measure(&self->calibrator, layer, stats, bar, err);
+bool input_source_layer(input_source *self, uint32_t layer, input_stats *stats, progress *bar, qerror *err) {
+    uint32_t count = awq_input_count(&self->job->stock, layer);
+    for (uint32_t i = 0; i < count; i++) {
+        awq_input input = awq_layer_input(&self->job->stock, layer, i);
+        if (wants_input(self, &input) && !start_stats(self, &input, &stats[i], err)) return false;
+    }
+    return layer >= self->measured_layers || calibrator_measure(&self->calibrator, layer, stats, count, bar, err);
 }
 
 bool input_source_lone(input_source *self, size_t index, uint32_t slice, input_stats *stats, qerror *err) {
-    return start_stats(self, awq_lone_input(&self->job->stock, index), slice, stats, err);
+    awq_input input = awq_lone_input(&self->job->stock, index, slice);
+    return start_stats(self, &input, stats, err);
 }

@@ -30,9 +30,8 @@ void input_source_identify(const input_source *self, buffer *facts);
 
 sample_order input_source_sample_order(const input_source *self);
 
-/* Layers must come in order. A stage that nothing asks for stays empty. Free the zeroed `stats` either way. */
-bool input_source_layer(input_source *self, uint32_t layer, input_stats stats[LAYER_STAGES], progress *bar,
-                        qerror *err);
+/* Layers must come in order. An input that nothing asks for stays empty. Free the zeroed `stats` either way. */
+bool input_source_layer(input_source *self, uint32_t layer, input_stats *stats, progress *bar, qerror *err);
 
 /* For a matrix outside the network, which only an activations file can know of. Free `stats` either way. */
 bool input_source_lone(input_source *self, size_t index, uint32_t slice, input_stats *stats, qerror *err);

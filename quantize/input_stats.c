@@ -64,17 +64,17 @@ static void add_tokens(input_stats *stats, const host_math *math, const float *r
     }
 }
 
-void input_stats_add(input_stats *stats, const host_math *math, const decoder_shape *shape, const projection *what,
+void input_stats_add(input_stats *stats, const host_math *math, const decoder_shape *shape, norm_vectors norm,
                      const float *rows, uint32_t count) {
     size_t channels = stats->channels;
     float *by_channel = must_resize(NULL, channels * TOKEN_STRIDE, sizeof(float));
-    float *normalized = what->norm_gain ? must_resize(NULL, channels * count, sizeof(float)) : NULL;
+    float *normalized = norm.gain ? must_resize(NULL, channels * count, sizeof(float)) : NULL;
 #pragma omp parallel
     {
         if (normalized) {
 #pragma omp for
             for (size_t t = 0; t < count; t++)
-                math->normalize(shape, what, rows + t * channels, stats->channels, normalized + t * channels);
+                math->normalize(shape, norm, rows + t * channels, stats->channels, normalized + t * channels);
         }
         for (size_t t = 0; t < count; t += TOKENS_AT_ONCE)
             add_tokens(stats, math, (normalized ? normalized : rows) + t * channels, MIN_OF(TOKENS_AT_ONCE, count - t),

@@ -31,9 +31,9 @@ static inline float *covariance_at(const input_stats *stats, size_t row, size_t 
 input_stats input_stats_make(uint32_t channels);
 void input_stats_free(input_stats *stats);
 
-/* Adds `count` rows, after the norm of `what` if it has one. The sums do not depend on the number of threads, and mean
+/* Adds `count` rows, after the norm if it has a gain. The sums do not depend on the number of threads, and mean
  * nothing before input_stats_finish(). */
-void input_stats_add(input_stats *stats, const host_math *math, const decoder_shape *shape, const projection *what,
+void input_stats_add(input_stats *stats, const host_math *math, const decoder_shape *shape, norm_vectors norm,
                      const float *rows, uint32_t count);
 void input_stats_finish(input_stats *stats, size_t tokens);
 

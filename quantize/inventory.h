@@ -13,10 +13,9 @@ typedef enum {
     ROLE_ON_REQUEST, /* quantized only if a rule names it: position embeddings, routers, convolutions */
 } tensor_role;
 
-/* The spellings of one module, the first as the checkpoint has it: with and without the base model's prefix, and
- * each of those with and without ".weight". */
+/* The spellings of one module, the first as the checkpoint has it, each with and without ".weight". */
 typedef struct {
-    const char *spellings[4];
+    const char *spellings[16];
     size_t count;
 } module_names;
 
@@ -24,6 +23,7 @@ typedef struct {
     const source_tensor *source;
     tensor_role role;
     module_names names, tied_names; /* the second is empty unless the tensor is both embedding and head */
+    bool normalizes_rows;           /* the model divides each row by its length, so it is stored that way */
     scheme scheme;                  /* set by plan_schemes() */
 } inventory_item;
 
@@ -43,6 +43,10 @@ typedef struct {
 /* For a known family, every tensor is checked against the config. Free the inventory either way. */
 bool inventory_take(inventory *stock, const checkpoint *source, qerror *err);
 void inventory_free(inventory *stock);
+
+/* For whatever fills the inventory. A spelling that the names have already is left out. */
+qtensor *inventory_add(inventory *stock, const source_tensor *source, tensor_role role);
+void inventory_add_spelling(inventory *stock, module_names *names, const char *name);
 
 uint64_t inventory_source_bytes(const inventory *stock, size_t first, size_t end);
 

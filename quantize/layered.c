@@ -16,7 +16,7 @@ static size_t hidden_floats(const layered_model *self, size_t tokens) {
 
 static bool open_pass(layered_model *self, const decoder *network, uint8_t *bytes, const char *name, token_runs most,
                       cache_kind cache, qerror *err) {
-    self->model = (model){qfile_over_memory(name, bytes), *network};
+    self->model = (model){qfile_over_memory(name, bytes), .network = *network};
     self->hidden = pages_alloc(hidden_floats(self, most.count) * sizeof(float), "the tokens' states", err);
     return self->hidden && forward_open(&self->pass, &self->model,
                                         &(forward_options){cpu_backend_open, most.length, .cache = cache}, 1, err);
@@ -29,7 +29,10 @@ bool layered_open_packed(layered_model *self, const decoder *network, uint8_t *b
 }
 
 static bool stays_loaded(const inventory *floats, const qtensor *tensor) {
-    return !tensor->is_matrix || tensor == floats->network.position_embedding;
+    const decoder *network = &floats->network;
+    return !tensor->is_matrix || tensor == network->position_embedding ||
+           tensor == network->embedding_projection.linear.parts[0].weight ||
+           tensor == network->head_projection.linear.parts[0].weight;
 }
 
 static void place_floats(layered_model *self) {
@@ -55,7 +58,7 @@ static void place_floats(layered_model *self) {
 static bool load_items(layered_model *self, size_t first, size_t end, bool staying, qerror *err) {
     for (size_t i = first; i < end; i++)
         if (stays_loaded(&self->floats, &self->floats.tensors[i]) == staying &&
-            !stream_item(&(destination){.memory = self->memory}, &self->floats, i, NULL, err))
+            !stream_item(&(destination){.memory = self->memory}, &self->floats, i, err))
             return false;
     return true;
 }
@@ -88,7 +91,7 @@ uint64_t layered_memory_bytes(const inventory *stock, size_t tokens) {
     uint64_t largest_layer = 0;
     for (const size_t *start = stock->layer_starts; start < stock->layer_starts + shape->layers; start++)
         largest_layer = MAX_OF(largest_layer, inventory_source_bytes(stock, start[0], start[1]));
-    uint64_t widest = MAX_OF(MAX_OF(shape->width, shape->mlp_width), decoder_qkv_width(shape));
+    uint64_t widest = MAX_OF(decoder_widest_input(shape) * (1 + shape->chosen), decoder_qkv_width(shape));
     return largest_layer + (tokens * shape->width + WORKING_ROWS * widest) * sizeof(float);
 }
 
@@ -147,6 +150,7 @@ bool layered_embed(layered_model *self, token_runs runs, qerror *err) {
 
 bool layered_run(layered_model *self, uint32_t layer, token_runs runs, progress *bar, qerror *err) {
     const size_t *starts = self->floats.layer_starts;
+    self->pass.text_length = runs.length;
     if (self->memory && !load_items(self, starts[layer], starts[layer + 1], false, err)) return false;
     for (size_t start = 0; start < runs.count; start += self->pass.batch.count) {
         token_batch batch = batch_at(self, runs, start);

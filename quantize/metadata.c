@@ -1,6 +1,7 @@
 #include "quantize/metadata.h"
 
 #include "common/version.h"
+#include "format/decoder_section.h"
 #include "format/sidecar.h"
 #include "quantize/tokenizer_import.h"
 #include "runtime/sampler.h"

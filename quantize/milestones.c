@@ -12,7 +12,7 @@ static uint64_t fingerprint(const packer *job, buffer *facts) {
 
 /* The journal needs the chunk table to stay where it is, so it gets room for the most that there can be. */
 static void reserve_chunks(packer *job, uint64_t end) {
-    size_t staged_pieces = 2 * LAYER_STAGES * (size_t)awq_layer_count(&job->stock);
+    size_t staged_pieces = 2 * (LAYER_STAGES + job->stock.network.shape.experts) * (size_t)awq_layer_count(&job->stock);
     size_t most = staged_pieces + end / QM_MAX_CHUNK_BYTES;
     for (size_t i = 0; i < job->stock.count; i++)
         most += stream_chunk_count(&job->stock.tensors[i]);

@@ -52,7 +52,7 @@ static bool write_without_calibration(packer *job, const char *path, bool show_p
     const destination to = {.writer = &job->writer, .bar = show_progress ? &bar : NULL};
     bool ok = true;
     for (size_t i = 0; ok && i < stock->count; i++)
-        ok = stream_item(&to, stock, i, NULL, err);
+        ok = stream_item(&to, stock, i, err);
     progress_end(&bar);
     return ok;
 }

@@ -40,10 +40,18 @@ static bool choose_scheme(inventory_item *item, const rule *named, const scheme 
     return true;
 }
 
-/* An embedding is only looked up: it has no input for AWQ to judge by. */
-static bool is_lookup_table(const inventory *stock, size_t index) {
-    return stock->is_runnable && index < stock->layer_starts[0] &&
-           &stock->tensors[index] != stock->network.head.linear.parts[0].weight;
+/* An embedding is only looked up, and calibration does not see what passes between it and its projections. */
+static bool has_no_known_input(const inventory *stock, size_t index) {
+    const decoder *network = &stock->network;
+    const qtensor *tensor = &stock->tensors[index];
+    return stock->is_runnable && tensor != decoder_last_stage(network)->linear.parts[0].weight &&
+           (index < stock->layer_starts[0] || tensor == network->head.linear.parts[0].weight);
+}
+
+static uint64_t column_count(const inventory_item *item, const qtensor *tensor) {
+    const tensor_shape *shape = &tensor->shape;
+    if (item->role == ROLE_LINEAR) return shape->sides[shape->rank - (tensor->transposed ? 2 : 1)];
+    return shape->elements / shape->sides[0]; /* a convolution has a row for each output channel */
 }
 
 static bool lay_out(inventory *stock, size_t index, qerror *err) {
@@ -54,10 +62,9 @@ static bool lay_out(inventory *stock, size_t index, qerror *err) {
     /* Kernels read only matrices, so the network's are tiled even where their values are kept. */
     tensor->is_matrix = item->role != ROLE_PLAIN && (!keeps || index < stock->network_count);
     if (!tensor->is_matrix) return tensor_measure(tensor, err);
-    bool is_fused = item->role == ROLE_LINEAR && tensor->shape.rank == 3;
-    uint64_t rows = tensor->shape.sides[is_fused || tensor->transposed ? 1 : 0];
+    uint64_t columns = column_count(item, tensor);
     return matrix_layout_init(&tensor->layout, keeps ? encoding_of_floats(tensor->type->codes) : item->scheme.encoding,
-                              rows, tensor->shape.elements / tensor->slices / rows, err) &&
+                              tensor->shape.elements / tensor->slices / columns, columns, err) &&
            tensor_measure(tensor, err);
 }
 
@@ -95,7 +102,7 @@ bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallbac
         inventory_item *item = &stock->items[i];
         const rule *named;
         if (!find_rule(rules, item, &named, err) || !choose_scheme(item, named, fallback, err)) return false;
-        if (is_lookup_table(stock, i)) item->scheme.awq = false;
+        if (has_no_known_input(stock, i)) item->scheme.awq = false;
         if (!lay_out(stock, i, err)) return fail_in(err, "tensor %s", item->source->name);
         if (named && (item->role != ROLE_PLAIN || named->scheme.method == METHOD_KEEP))
             has_decided[named - rules->rules] = true;

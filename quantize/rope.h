@@ -1,7 +1,9 @@
-/* Turns a config's RoPE settings into plain frequencies, so that the runtime knows no scaling. */
+/* Turns a config's RoPE settings, in either generation's spelling, into tables of frequencies. */
 #pragma once
 
-#include "format/decoder.h"
+#include "quantize/family.h"
 
-/* Reads "rope_parameters", or the older "rope_theta" and "rope_scaling". The shape's head size and context are set. */
-bool rope_read_config(const cJSON *config, double default_theta, decoder_shape *shape, qerror *err);
+/* `settings` holds the values of the family's settings. The shape needs its head size and its context, which a scaling
+ * may lengthen. */
+bool rope_read_config(const family *kind, const cJSON *config, const cJSON *settings, decoder_shape *shape,
+                      qerror *err);

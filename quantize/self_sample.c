@@ -45,8 +45,8 @@ bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_orde
     self->mapping = output_map(file, self->mapped_bytes, err);
     if (!self->mapping) return false;
     for (size_t i = 0; i < draft->network_count; i++)
-        if (!stream_item(&(destination){.memory = self->mapping}, draft, i, NULL, err)) return false;
-    self->model = (model){qfile_over_memory(source->folder, self->mapping), draft->network};
+        if (!stream_item(&(destination){.memory = self->mapping}, draft, i, err)) return false;
+    self->model = (model){qfile_over_memory(source->folder, self->mapping), .network = draft->network};
     const forward_options options = {cpu_backend_open, order.length, CACHE_F16, .cache_memory = self->mapping + offset,
                                      .allows_coarse = true};
     return forward_open(&self->pass, &self->model, &options, cache_count(shape, order), err);

@@ -2,6 +2,7 @@
 
 #include "common/half.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -9,13 +10,24 @@
 /* Enough bands to share out, each large enough to be worth a checksum and small enough for the cache. */
 enum { WANTED_BANDS = 16, MIN_BAND_WEIGHTS = 1 << 16, MAX_BAND_WEIGHTS = 1 << 19 };
 
-bool source_matrix_open(source_matrix *matrix, const source_tensor *source, const qtensor *tensor, uint32_t slice,
-                        qerror *err) {
-    uint64_t slice_bytes = source->bytes / tensor->slices;
-    *matrix = (source_matrix){source, &tensor->layout, .offset = slice * slice_bytes};
-    if (!tensor->transposed) return true;
-    matrix->transposed = must_resize(NULL, slice_bytes, 1);
-    return source_read(source, matrix->offset, matrix->transposed, slice_bytes, err);
+/* Slices that lie abreast take turns in each row of the source. */
+static bool read_transposed(source_matrix *matrix, uint32_t slice, qerror *err) {
+    size_t abreast = slices_abreast(matrix->tensor), run = matrix->layout->rows * matrix->source->type->bytes;
+    size_t bytes = run * matrix->layout->columns;
+    matrix->transposed = must_resize(NULL, bytes, 1);
+    if (abreast == 1) return source_read(matrix->source, matrix->offset, matrix->transposed, bytes, err);
+    uint64_t start = matrix->offset - slice % abreast * (bytes - run);
+    for (size_t done = 0; done < bytes; done += run)
+        if (!source_read(matrix->source, start + done * abreast, matrix->transposed + done, run, err)) return false;
+    return true;
+}
+
+bool source_matrix_open(source_matrix *matrix, const inventory *stock, size_t index, uint32_t slice, qerror *err) {
+    const inventory_item *item = &stock->items[index];
+    const qtensor *tensor = &stock->tensors[index];
+    *matrix = (source_matrix){item->source, tensor, &tensor->layout, item->normalizes_rows,
+                              .offset = slice * (item->source->bytes / tensor->slices)};
+    return !tensor->transposed || read_transposed(matrix, slice, err);
 }
 
 void source_matrix_close(source_matrix *matrix) {
@@ -37,12 +49,24 @@ bool check_is_finite(const source_tensor *source, float largest, qerror *err) {
                                      source->name, isnan(largest) ? "a NaN" : "an infinity");
 }
 
+/* Each read takes as many rows as follow each other in the source. */
+static bool read_rows(const source_matrix *matrix, uint32_t first, uint32_t end, uint8_t *raw, qerror *err) {
+    size_t row_bytes = matrix->layout->columns * matrix->source->type->bytes;
+    for (uint32_t row = first, count; row < end; row += count, raw += count * row_bytes) {
+        uint32_t start = source_row_of(matrix->tensor, row);
+        for (count = 1; row + count < end && source_row_of(matrix->tensor, row + count) == start + count;)
+            count++;
+        if (!source_read(matrix->source, matrix->offset + start * row_bytes, raw, count * row_bytes, err)) return false;
+    }
+    return true;
+}
+
 static bool read_panel(const source_matrix *matrix, uint32_t first_row, uint8_t *raw, qerror *err) {
     const matrix_layout *layout = matrix->layout;
     size_t size = matrix->source->type->bytes, rows = MIN_OF(PANEL_ROWS, layout->rows - first_row);
     size_t row_bytes = layout->columns * size;
-    if (!matrix->transposed)
-        return source_read(matrix->source, matrix->offset + first_row * row_bytes, raw, rows * row_bytes, err);
+    if (!matrix->transposed) return read_rows(matrix, first_row, first_row + (uint32_t)rows, raw, err);
+    assert(!matrix->tensor->source_order.head_size);
     for (size_t column = 0; column < layout->columns; column++) {
         const uint8_t *from = matrix->transposed + (column * layout->rows + first_row) * size;
         uint8_t *to = raw + column * size;
@@ -52,12 +76,23 @@ static bool read_panel(const source_matrix *matrix, uint32_t first_row, uint8_t 
     return true;
 }
 
+/* As torch.nn.functional.normalize() does. */
+static void normalize_row(float *values, size_t columns) {
+    double squares = 0;
+    for (size_t i = 0; i < columns; i++)
+        squares += (double)values[i] * values[i];
+    float length = (float)fmax(sqrt(squares), 1e-12);
+    for (size_t i = 0; i < columns; i++)
+        values[i] /= length;
+}
+
 bool band_read_row(band_reader *reader, uint32_t row, qerror *err) {
     const source_tensor *source = reader->matrix->source;
     size_t columns = reader->matrix->layout->columns;
     if (row % PANEL_ROWS == 0 && !read_panel(reader->matrix, row, reader->raw, err)) return false;
     dtype_to_floats(source->type, reader->raw + row % PANEL_ROWS * columns * source->type->bytes, columns,
                     reader->values);
+    if (reader->matrix->normalizes_rows) normalize_row(reader->values, columns);
     reader->largest = largest_magnitude(reader->values, columns);
     return check_is_finite(source, reader->largest, err);
 }

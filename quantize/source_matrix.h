@@ -1,18 +1,20 @@
-/* Reads the rows of a checkpoint's matrix as floats, whichever way it lies, and shares them out among threads. */
+/* Reads the rows of a checkpoint's matrix as floats, in the order in which they are stored, and shares them out
+ * among threads. */
 #pragma once
 
-#include "quantize/source_tensor.h"
+#include "quantize/inventory.h"
 
 typedef struct {
     const source_tensor *source;
+    const qtensor *tensor;
     const matrix_layout *layout;
+    bool normalizes_rows;
     uint64_t offset;     /* of the slice, in the tensor */
     uint8_t *transposed; /* the whole slice, if the source holds it as [columns, rows] */
 } source_matrix;
 
-/* Close it either way. */
-bool source_matrix_open(source_matrix *matrix, const source_tensor *source, const qtensor *tensor, uint32_t slice,
-                        qerror *err);
+/* One slice of an item. Close it either way. */
+bool source_matrix_open(source_matrix *matrix, const inventory *stock, size_t index, uint32_t slice, qerror *err);
 void source_matrix_close(source_matrix *matrix);
 
 /* A band is the whole panels that one thread takes at a time. Bands depend on the matrix alone. */

@@ -89,6 +89,8 @@ static bool encode_band(const void *context, band_reader *reader, qerror *err) {
     float *scratch = reader->scratch;
     uint8_t *codes = (uint8_t *)(scratch + columns),
             *band = memset(codes + PANEL_ROWS * row_code_bytes(layout), 0, bytes);
+    bool is_rounded =
+        job->encoder.method != METHOD_KEEP || (reader->matrix->normalizes_rows && layout->encoding.codes != CODES_F32);
     error_sums sums = {0};
     for (uint32_t row = reader->first_row; row < reader->end_row; row++) {
         if (!read_row(job, reader, row, err)) return false;
@@ -96,7 +98,7 @@ static bool encode_band(const void *context, band_reader *reader, qerror *err) {
         uint8_t *panel = band + (row - reader->first_row) / PANEL_ROWS * layout->panel_bytes;
         row_buffers data = {reader->values, reader->largest, codes + place * row_code_bytes(layout), scratch};
         encode_row(&job->encoder, row, &data, panel);
-        if (job->encoder.method != METHOD_KEEP) add_errors(job, row, &data, &sums);
+        if (is_rounded) add_errors(job, row, &data, &sums);
         if (place == PANEL_ROWS - 1 || row + 1 == reader->end_row)
             panel_store_codes(layout, panel, 0, place + 1, codes);
     }
@@ -113,13 +115,13 @@ static bool encode_matrix(const matrix_job *job, const source_matrix *matrix, ui
            for_each_band(matrix, encoding_scratch_bytes(layout), encode_band, job, err);
 }
 
-bool stream_slice(const destination *to, const inventory *stock, size_t index, uint32_t slice, const adjustment *change,
-                  error_sums *errors, qerror *err) {
+static bool stream_matrix(const destination *to, const inventory *stock, size_t index, uint32_t slice,
+                          const adjustment *change, error_sums *errors, qerror *err) {
     const qtensor *tensor = &stock->tensors[index];
     const matrix_layout *layout = &tensor->layout;
     arena memory = {0};
     uint8_t *prefix = arena_alloc(&memory, layout->prefix_bytes, 1);
-    matrix_job job = {to, tensor, change ? *change : (adjustment){0}, .offset = tensor->offset + slice * layout->bytes};
+    matrix_job job = {to, tensor, *change, .offset = slice_offset(tensor, slice)};
     job.band_sums = arena_alloc(&memory, band_count(layout), sizeof *job.band_sums);
     if (layout->encoding.scales == SCALES_NESTED)
         job.group_peaks = arena_alloc(&memory, (size_t)layout->rows * layout->groups, sizeof(float));
@@ -132,8 +134,7 @@ bool stream_slice(const destination *to, const inventory *stock, size_t index, u
         job.column_inverses = inverses;
     }
     source_matrix matrix;
-    bool ok = source_matrix_open(&matrix, stock->items[index].source, tensor, slice, err) &&
-              encode_matrix(&job, &matrix, prefix, err);
+    bool ok = source_matrix_open(&matrix, stock, index, slice, err) && encode_matrix(&job, &matrix, prefix, err);
     for (uint32_t band = 0; band < band_count(layout); band++) {
         errors->signal += job.band_sums[band].signal;
         errors->noise += job.band_sums[band].noise;
@@ -162,7 +163,8 @@ static bool read_piece(const source_tensor *source, uint64_t first, piece *out, 
 }
 
 static bool stream_plain(const destination *to, const source_tensor *source, const qtensor *tensor,
-                         const float *divisors, qerror *err) {
+                         const adjustment *change, qerror *err) {
+    const float *divisors = change->row_divisors, implied = change->implies_one;
     /* Other float tensors may be masks, where an infinity is in order. */
     bool is_learned = text_ends_with(source->name, "weight") || text_ends_with(source->name, ".bias");
     piece *part = must_resize(NULL, 1, sizeof *part);
@@ -171,7 +173,7 @@ static bool stream_plain(const destination *to, const source_tensor *source, con
         ok = read_piece(source, first, part, err);
         size_t bytes = part->count * tensor->type->bytes, padded = ROUND_UP(bytes, LINE_BYTES);
         for (size_t i = 0; ok && divisors && i < part->count; i++)
-            part->values[i] /= divisors[first + i];
+            part->values[i] = (part->values[i] + implied) / divisors[first + i] - implied;
         if (divisors) memcpy(part->raw, part->values, bytes);
         memset(part->raw + bytes, 0, padded - bytes);
         ok = ok &&
@@ -184,13 +186,18 @@ static bool stream_plain(const destination *to, const source_tensor *source, con
     return ok;
 }
 
-bool stream_item(const destination *to, inventory *stock, size_t index, const adjustment *change, qerror *err) {
+bool stream_slice(const destination *to, const inventory *stock, size_t index, uint32_t slice, const adjustment *change,
+                  error_sums *errors, qerror *err) {
+    const qtensor *tensor = &stock->tensors[index];
+    return tensor->is_matrix ? stream_matrix(to, stock, index, slice, change, errors, err)
+                             : stream_plain(to, stock->items[index].source, tensor, change, err);
+}
+
+bool stream_item(const destination *to, inventory *stock, size_t index, qerror *err) {
     qtensor *tensor = &stock->tensors[index];
-    if (!tensor->is_matrix)
-        return stream_plain(to, stock->items[index].source, tensor, change ? change->row_divisors : NULL, err);
     error_sums errors = {0};
-    for (uint32_t slice = 0; slice < tensor->slices; slice++)
-        if (!stream_slice(to, stock, index, slice, change, &errors, err)) return false;
+    for (uint32_t slice = 0; slice < (tensor->is_matrix ? tensor->slices : 1); slice++)
+        if (!stream_slice(to, stock, index, slice, &(adjustment){0}, &errors, err)) return false;
     tensor->sqnr_db = sqnr_in_db(errors);
     return true;
 }

@@ -18,13 +18,14 @@ typedef struct {
 typedef struct {
     const float *column_factors; /* if the layout has column scales, those undo them */
     const float *row_divisors;   /* a vector's elements are its rows, and it is then stored as F32 */
+    bool implies_one;            /* what the vector stands for is 1 more than it holds */
     const clip_metric *clipping;
 } adjustment;
 
-/* Writes a placed item and sets its sqnr_db. Fails on a weight that is not finite. `change` may be NULL. */
-bool stream_item(const destination *to, inventory *stock, size_t index, const adjustment *change, qerror *err);
+/* Writes a placed item and sets its sqnr_db. Fails on a weight that is not finite. */
+bool stream_item(const destination *to, inventory *stock, size_t index, qerror *err);
 
-/* The same for one matrix of an item. Errors are added up as they would be in the source's weights. */
+/* Writes one matrix of an item, or all of a plain one. Errors are added up as they would be in the source's weights. */
 bool stream_slice(const destination *to, const inventory *stock, size_t index, uint32_t slice, const adjustment *change,
                   error_sums *errors, qerror *err);
 double sqnr_in_db(error_sums errors);

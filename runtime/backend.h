@@ -21,6 +21,7 @@ typedef struct {
     uint32_t context;           /* the most positions; the cache takes memory only as it fills */
     cache_kind cache;
     uint8_t *cache_memory; /* or NULL; on the CPU, cpu_cache_bytes() zeroed bytes to keep the caches in */
+    size_t idle_tensors;   /* as in `model` */
 } backend_config;
 
 typedef enum {
@@ -28,28 +29,63 @@ typedef enum {
     OUTPUT_ADD,      /* out += y */
     OUTPUT_ACTIVATE, /* out = activation(y) */
     OUTPUT_GATE,     /* out = activation(y of part 0) * (y of part 1) */
+    OUTPUT_CAP,      /* out = y under the decoder_shape's logit_cap */
 } output_mode;
 
 typedef struct {
     uint32_t first, end;
 } row_range;
 
-/* y = the outputs of 1 to 3 matrices for one input, end to end. The parts may differ in encoding and, unless they are
- * a gate and its partner, in rows. The kind of norm, its epsilon and the activation are the decoder_shape's. A matrix
- * with column scales comes alone, and without a norm. */
+/* The kind of norm and its epsilon are the decoder_shape's. */
 typedef struct {
-    const float *norm_gain, *norm_bias; /* without a gain, the input is used as it is; the bias may be NULL */
+    const float *gain, *bias; /* without a gain there is no norm; the bias may be NULL */
+} norm_vectors;
+
+typedef struct {
+    const qtensor *weight;
+    const float *bias; /* or NULL */
+    uint32_t slice;
+} linear_part;
+
+/* y = the outputs of 1 to 3 matrices for one input, end to end. The parts may differ in encoding and, unless they are
+ * a gate and its partner, in rows. The activation is the decoder_shape's. A matrix with column scales comes alone, and
+ * without a norm. */
+typedef struct {
+    norm_vectors norm; /* of the input */
     uint32_t count;
-    struct {
-        const qtensor *weight;
-        const float *bias; /* or NULL */
-    } parts[MAX_LINEAR_PARTS];
+    linear_part parts[MAX_LINEAR_PARTS];
     output_mode output;
 
     /* Where a back end may round to 8 bits, if that makes it faster. Elsewhere it keeps at least 11. */
     row_range coarse_rows;      /* of the input */
     uint32_t coarse_table_rows; /* the entries of the matrices' tables, for this many rows at the input's end */
 } projection;
+
+/* The arguments of one project(). */
+typedef struct {
+    projection what;
+    const float *in;
+    float *out;
+    uint32_t count;
+} projection_call;
+
+/* What differs between the layers' attention. The rest is the decoder_shape's. */
+typedef struct {
+    uint32_t window, rope; /* as in decoder_attention */
+    norm_vectors query_norm, key_norm;
+} attention_form;
+
+typedef struct {
+    uint32_t row;
+    float weight;
+} row_share;
+
+/* Each of `count` rows of `out` gets the sum of `terms` weighted rows of `in`, taken in order. All are `width` wide. */
+typedef struct {
+    const row_share *shares; /* [count, terms], in host memory until finish() */
+    uint32_t count, terms;
+    bool adds; /* to what `out` holds */
+} row_blend;
 
 /* Consecutive tokens of some sequences, all from one position. Whatever their caches hold from there on is overwritten.
  */
@@ -74,14 +110,21 @@ typedef struct {
 
     /* Names the batch that embed() and attend() then work on. */
     void (*begin)(backend *self, const token_batch *batch);
-    /* out[t] = tokens' row for token t, plus positions' row for its position unless `positions` is NULL. */
+    /* out[t] = tokens' row for token t times the embedding_scale, plus positions' row for its position. One of the two
+     * tables may be NULL. */
     void (*embed)(backend *self, const qtensor *tokens, const qtensor *positions, float *out);
     /* `in` has `count` rows, at most max_batch, as wide as the matrices; it does not overlap `out`. */
     void (*project)(backend *self, const projection *what, const float *in, float *out, uint32_t count);
-    /* Takes rows of queries, keys and values, which it may overwrite: turns the first two by RoPE, adds the last two
+    /* The same for calls of which none writes what another reads or writes. Together they have up to
+     * max_batch * (1 + the decoder_shape's `chosen`) rows. */
+    void (*project_group)(backend *self, const projection_call *calls, size_t count);
+    /* Takes rows of queries, keys and values, which it may overwrite: norms and turns the first two, adds the last two
      * to the cache, and writes causal attention over the cache as rows of heads * head_size. Sequence s uses the cache
      * first_cache + s. */
-    void (*attend)(backend *self, uint32_t first_cache, float *qkv, float *out);
+    void (*attend)(backend *self, const attention_form *form, uint32_t first_cache, float *qkv, float *out);
+    /* Over rows of `width`. If `in` is `out`, the result replaces it; otherwise it is added to `out`. */
+    void (*normalize)(backend *self, norm_vectors norm, const float *in, float *out, uint32_t count);
+    void (*blend)(backend *self, const row_blend *how, const float *in, float *out);
     /* Copies the first positions of one cache to another. */
     void (*copy_cache)(backend *self, uint32_t to, uint32_t from, uint32_t positions);
 
@@ -100,6 +143,12 @@ struct backend {
     bool ignores_batching; /* a row that is not coarse gets the very same result in any batch */
     uint64_t device_bytes; /* the most memory held so far outside the process */
 };
+
+/* For a back end that gains nothing from knowing a group. */
+static inline void project_in_turn(backend *self, const projection_call *calls, size_t count) {
+    for (const projection_call *call = calls; call < calls + count; call++)
+        self->ops->project(self, &call->what, call->in, call->out, call->count);
+}
 
 /* The file and the shape must outlive the back end. The CPU's uses OpenMP's thread count. */
 backend *cpu_backend_open(const backend_config *config, qerror *err);

@@ -11,49 +11,15 @@
 enum { MAX_LOGIT_ROWS = 64 }; /* a row can take a megabyte */
 
 const char *const work_kind_names[WORK_KINDS] = {
-    [STAGE_QKV] = "qkv",         [STAGE_ATTENTION_OUT] = "attention_out", [STAGE_MLP_IN] = "mlp_in",
-    [STAGE_MLP_OUT] = "mlp_out", [WORK_ATTENTION] = "attention",          [WORK_EMBEDDING] = "embedding",
+    [STAGE_QKV] = "qkv",
+    [STAGE_ATTENTION_OUT] = "attention_out",
+    [STAGE_MLP_IN] = "mlp_in",
+    [STAGE_MLP_OUT] = "mlp_out",
+    [WORK_ATTENTION] = "attention",
+    [WORK_EMBEDDING] = "embedding",
     [WORK_HEAD] = "head",
+    [WORK_ROUTING] = "routing",
 };
-
-/* Leaves *vector NULL if there is no tensor. */
-static bool load_vector(forward *self, const qtensor *tensor, const float **vector, qerror *err) {
-    if (!tensor) return true;
-    const backend_ops *ops = self->device->ops;
-    float *values = must_alloc(tensor->shape.elements, sizeof *values), *loaded = NULL;
-    if (qfile_read_floats(self->model->file, tensor, values, err))
-        loaded = ops->alloc(self->device, tensor->shape.elements, err);
-    if (loaded) ops->upload(self->device, loaded, values, tensor->shape.elements);
-    free(values);
-    *vector = loaded;
-    return loaded != NULL;
-}
-
-static bool plan_stage(forward *self, const decoder_stage *stage, output_mode output, projection *plan, qerror *err) {
-    *plan = (projection){.count = stage->linear.count, .output = output};
-    for (uint32_t i = 0; i < plan->count; i++) {
-        plan->parts[i].weight = stage->linear.parts[i].weight;
-        if (!load_vector(self, stage->linear.parts[i].bias, &plan->parts[i].bias, err)) return false;
-    }
-    return load_vector(self, stage->norm.weight, &plan->norm_gain, err) &&
-           load_vector(self, stage->norm.bias, &plan->norm_bias, err);
-}
-
-static bool plan_layers(forward *self, qerror *err) {
-    const decoder *network = &self->model->network;
-    const output_mode outputs[LAYER_STAGES] = {
-        [STAGE_QKV] = OUTPUT_STORE,
-        [STAGE_ATTENTION_OUT] = OUTPUT_ADD,
-        [STAGE_MLP_IN] = network->shape.gated_mlp ? OUTPUT_GATE : OUTPUT_ACTIVATE,
-        [STAGE_MLP_OUT] = OUTPUT_ADD,
-    };
-    self->layers = must_alloc(network->shape.layers, sizeof *self->layers);
-    for (uint32_t i = 0; i < network->shape.layers; i++)
-        for (stage_role role = 0; role < LAYER_STAGES; role++)
-            if (!plan_stage(self, &network->layers[i].stages[role], outputs[role], &self->layers[i].stages[role], err))
-                return false;
-    return plan_stage(self, &network->head, OUTPUT_STORE, &self->head, err);
-}
 
 static bool alloc_rows(forward *self, float **rows, size_t count, size_t width, qerror *err) {
     *rows = self->device->ops->alloc(self->device, count * width, err);
@@ -65,10 +31,15 @@ static bool alloc_activations(forward *self, qerror *err) {
     uint64_t sequences = DIV_UP(self->device_shape.layers, shape->layers);
     self->max_rows = (uint32_t)MIN_OF(self->device->max_batch, sequences * self->context);
     self->logit_rows = MIN_OF(self->max_rows, MAX_LOGIT_ROWS);
+    self->routes = routing_make(shape, self->max_rows);
+    self->calls = must_alloc(shape->experts + 1, sizeof *self->calls);
     return alloc_rows(self, &self->hidden, self->max_rows, shape->width, err) &&
            alloc_rows(self, &self->qkv, self->max_rows, decoder_qkv_width(shape), err) &&
            alloc_rows(self, &self->attended, self->max_rows, shape->heads * shape->head_size, err) &&
-           alloc_rows(self, &self->mlp, self->max_rows, shape->mlp_width, err) &&
+           alloc_rows(self, &self->mlp, self->max_rows, (size_t)(1 + shape->chosen) * shape->mlp_width, err) &&
+           alloc_rows(self, &self->branch, self->max_rows, MAX_OF(shape->width, shape->embedding_width), err) &&
+           alloc_rows(self, &self->router_logits, self->max_rows, shape->experts, err) &&
+           alloc_rows(self, &self->expert_rows, self->max_rows, (size_t)shape->chosen * shape->width, err) &&
            alloc_rows(self, &self->logits, self->logit_rows, shape->vocabulary, err);
 }
 
@@ -80,15 +51,18 @@ bool forward_open(forward *self, const model *source, const forward_options *opt
                     self->context, shape->context);
     self->device_shape.layers = caches;
     self->allows_coarse = options->allows_coarse;
-    self->device = options->open_backend(
-        &(backend_config){source->file, &self->device_shape, self->context, options->cache, options->cache_memory},
-        err);
-    return self->device && plan_layers(self, err) && alloc_activations(self, err) && forward_finish(self, NULL, 0, err);
+    const backend_config config = {source->file,   &self->device_shape,   self->context,
+                                   options->cache, options->cache_memory, source->idle_tensors};
+    self->device = options->open_backend(&config, err);
+    return self->device && network_plan_load(&self->plan, source, self->device, err) && alloc_activations(self, err) &&
+           forward_finish(self, NULL, 0, err);
 }
 
 void forward_close(forward *self) {
     if (self->device) self->device->ops->destroy(self->device);
-    free(self->layers);
+    network_plan_free(&self->plan);
+    routing_free(&self->routes);
+    free(self->calls);
     *self = (forward){0};
 }
 
@@ -126,43 +100,139 @@ void forward_begin(forward *self, token_batch batch) {
 
 void forward_embed(forward *self) {
     const decoder *network = &self->model->network;
-    self->device->ops->embed(self->device, network->token_embedding, network->position_embedding, self->hidden);
+    const backend_ops *ops = self->device->ops;
+    projection widening = self->plan.embedding_projection;
+    if (widening.count) {
+        ops->embed(self->device, network->token_embedding, NULL, self->branch);
+        if (network->position_embedding) ops->embed(self->device, NULL, network->position_embedding, self->hidden);
+        widening.output = network->position_embedding ? OUTPUT_ADD : OUTPUT_STORE;
+        ops->project(self->device, &widening, self->branch, self->hidden, batch_rows(&self->batch));
+    } else
+        ops->embed(self->device, network->token_embedding, network->position_embedding, self->hidden);
     account(self, WORK_EMBEDDING);
 }
 
-/* On the batch's rows from `first` on. */
-static void run_stage(forward *self, uint32_t layer, stage_role role, const float *in, float *out, uint32_t first) {
-    projection what = self->layers[layer].stages[role];
-    uint32_t count = batch_rows(&self->batch) - first;
-    what.coarse_table_rows = MIN_OF(self->coarse_table_rows, count);
-    if (!first) what.coarse_rows = self->coarse;
-    if (self->observer.see) {
-        wait_for_device(self);
-        self->observer.see(self->observer.context, role, &what, in, count);
-    }
-    self->device->ops->project(self->device, &what, in, out, count);
+static void observe(forward *self, uint32_t input, const projection_call *call) {
+    if (!self->observer.see) return;
+    wait_for_device(self);
+    self->observer.see(self->observer.context, input, call->what.norm, call->in, call->count);
+}
+
+/* For the batch's rows from `first` on. */
+static projection_call call_from(const forward *self, const projection *what, const float *in, float *out,
+                                 uint32_t first) {
+    projection_call call = {*what, in, .count = batch_rows(&self->batch) - first};
+    call.out = out;
+    call.what.coarse_table_rows = MIN_OF(self->coarse_table_rows, call.count);
+    if (!first) call.what.coarse_rows = self->coarse;
+    return call;
+}
+
+static void run_stage(forward *self, const layer_plan *layer, stage_role role, const float *in, float *out,
+                      uint32_t first) {
+    const backend_ops *ops = self->device->ops;
+    const stage_plan *stage = &layer->stages[role];
+    projection_call call = call_from(self, &stage->what, in, stage->output_norm.gain ? self->branch : out, first);
+    observe(self, role, &call);
+    ops->project(self->device, &call.what, in, call.out, call.count);
+    if (stage->output_norm.gain) ops->normalize(self->device, stage->output_norm, call.out, out, call.count);
+    if (stage->sum_norm.gain) ops->normalize(self->device, stage->sum_norm, out, out, call.count);
     account(self, (int)role);
 }
 
-void forward_layer(forward *self, uint32_t layer, uint32_t first_cache, uint32_t first_wanted) {
+/* Leaves the rows that each expert got side by side in expert_rows, unless there is only one. */
+static void route_rows(forward *self, const layer_plan *layer, const float *hidden, uint32_t count) {
+    const backend_ops *ops = self->device->ops;
+    const expert_mixture *mixture = layer->mixture;
+    observe(self, STAGE_MLP_IN, &(projection_call){layer->router, hidden, .count = count});
+    ops->project(self->device, &layer->router, hidden, self->router_logits, count);
+    ops->download(self->device, self->routes.logits, self->router_logits, (size_t)count * mixture->count);
+    wait_for_device(self);
+    routing_choose(&self->routes, mixture, count);
+    if (count > 1)
+        ops->blend(self->device, &(row_blend){self->routes.sources, count * mixture->chosen, 1, false}, hidden,
+                   self->expert_rows);
+    account(self, WORK_ROUTING);
+}
+
+/* One half of every chosen expert, the shared one included, as one group. `whole` is the shared one's call. */
+static void run_experts(forward *self, const layer_plan *layer, stage_role role, const projection_call *whole) {
     const decoder_shape *shape = &self->model->network.shape;
-    size_t attended_width = (size_t)shape->heads * shape->head_size;
+    const routing *routes = &self->routes;
+    bool is_first_half = role == STAGE_MLP_IN;
+    size_t count = 0;
+    if (whole->what.count) self->calls[count++] = *whole;
+    if (whole->what.count && !is_first_half) observe(self, role, whole);
+    float *inner = self->mlp + (size_t)whole->count * shape->mlp_width;
+    for (uint32_t e = 0; e < layer->mixture->count; e++) {
+        uint32_t rows = routes->starts[e + 1] - routes->starts[e];
+        if (!rows) continue;
+        const expert *chosen = &layer->mixture->experts[e];
+        float *outer = self->expert_rows + (size_t)routes->starts[e] * shape->width;
+        projection_call *call = &self->calls[count++];
+        *call = is_first_half
+                    ? (projection_call){unbiased_projection(&chosen->in, whole->what.norm, whole->what.output),
+                                        whole->count > 1 ? outer : whole->in, inner, rows}
+                    : (projection_call){unbiased_projection(&chosen->out, (norm_vectors){0}, OUTPUT_STORE), inner,
+                                        outer, rows};
+        call->what.coarse_rows = (row_range){routing_rows_before(routes, e, whole->what.coarse_rows.first),
+                                             routing_rows_before(routes, e, whole->what.coarse_rows.end)};
+        call->what.coarse_table_rows =
+            rows - routing_rows_before(routes, e, whole->count - whole->what.coarse_table_rows);
+        if (!is_first_half) observe(self, FIRST_EXPERT_INPUT + e, call);
+        inner += (size_t)rows * chosen->out.parts[0].weight->layout.columns;
+    }
+    self->device->ops->project_group(self->device, self->calls, count);
+    account(self, (int)role);
+}
+
+static void run_mixture(forward *self, const layer_plan *layer, float *hidden, uint32_t first) {
+    const backend_ops *ops = self->device->ops;
+    const stage_plan *last = &layer->stages[STAGE_MLP_OUT];
+    const projection_call in = call_from(self, &layer->stages[STAGE_MLP_IN].what, hidden, self->mlp, first);
+    const projection_call out = call_from(self, &last->what, self->mlp, hidden, first);
+    route_rows(self, layer, hidden, in.count);
+    run_experts(self, layer, STAGE_MLP_IN, &in);
+    run_experts(self, layer, STAGE_MLP_OUT, &out);
+    ops->blend(self->device, &(row_blend){self->routes.results, in.count, layer->mixture->chosen, true},
+               self->expert_rows, hidden);
+    if (last->sum_norm.gain) ops->normalize(self->device, last->sum_norm, hidden, hidden, in.count);
+    account(self, WORK_ROUTING);
+}
+
+void forward_layer(forward *self, uint32_t index, uint32_t first_cache, uint32_t first_wanted) {
+    const decoder_shape *shape = &self->model->network.shape;
+    const layer_plan *layer = &self->plan.layers[index];
+    attention_form form = layer->attention;
+    uint32_t length = MAX_OF(self->text_length, self->batch.position + self->batch.count);
+    if (form.rope == 0 && !forward_shares_keys(shape, 0, length)) form.rope = 1;
     run_stage(self, layer, STAGE_QKV, self->hidden, self->qkv, 0);
-    self->device->ops->attend(self->device, first_cache, self->qkv, self->attended);
+    self->device->ops->attend(self->device, &form, first_cache, self->qkv, self->attended);
     account(self, WORK_ATTENTION);
     if (first_wanted == batch_rows(&self->batch)) return;
+
     float *hidden = self->hidden + (size_t)first_wanted * shape->width;
-    run_stage(self, layer, STAGE_ATTENTION_OUT, self->attended + first_wanted * attended_width, hidden, first_wanted);
-    run_stage(self, layer, STAGE_MLP_IN, hidden, self->mlp, first_wanted);
-    run_stage(self, layer, STAGE_MLP_OUT, self->mlp, hidden, first_wanted);
+    const float *attended = self->attended + (size_t)first_wanted * shape->heads * shape->head_size;
+    run_stage(self, layer, STAGE_ATTENTION_OUT, attended, hidden, first_wanted);
+    if (layer->mixture->count) {
+        run_mixture(self, layer, hidden, first_wanted);
+    } else {
+        run_stage(self, layer, STAGE_MLP_IN, hidden, self->mlp, first_wanted);
+        run_stage(self, layer, STAGE_MLP_OUT, self->mlp, hidden, first_wanted);
+    }
 }
 
 void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logits) {
     const decoder_shape *shape = &self->model->network.shape;
     const backend_ops *ops = self->device->ops;
+    const float *in = self->hidden + (size_t)first_row * shape->width;
+    if (count && self->plan.head_projection.count) {
+        ops->project(self->device, &self->plan.head_projection, in, self->branch, count);
+        in = self->branch;
+    }
     for (size_t done = 0; done < count; done += self->logit_rows) {
         uint32_t rows = MIN_OF(self->logit_rows, count - (uint32_t)done);
-        ops->project(self->device, &self->head, self->hidden + (first_row + done) * shape->width, self->logits, rows);
+        ops->project(self->device, &self->plan.head, in + done * shape->embedding_width, self->logits, rows);
         ops->download(self->device, logits + done * shape->vocabulary, self->logits, (size_t)rows * shape->vocabulary);
     }
     account(self, WORK_HEAD);
@@ -181,7 +251,8 @@ void forward_model(forward *self, uint32_t rough, uint32_t scored, float *logits
     }
     forward_embed(self);
     for (uint32_t layer = 0; layer < layers; layer++)
-        forward_layer(self, layer, first_cache_of(self, layer), layer + 1 < layers ? 0 : first_scored);
+        forward_layer(self, layer, first_cache_of(self, layer) + self->first_sequence,
+                      layer + 1 < layers ? 0 : first_scored);
     forward_head(self, first_scored, scored, logits);
 }
 

@@ -2,8 +2,8 @@
  * one piece of it. Operations may return before they are done; forward_finish() reports their failures. */
 #pragma once
 
-#include "runtime/backend.h"
-#include "runtime/model.h"
+#include "runtime/network_plan.h"
+#include "runtime/routing.h"
 
 typedef backend *backend_opener(const backend_config *config, qerror *err);
 
@@ -19,20 +19,19 @@ typedef struct {
 /* Attention dwells on the first tokens of a text and on the latest, so a session keeps this many of each fine. */
 enum { FINE_TOKENS = 6 };
 
-/* The kinds of operation that a profile tells apart. The first four are a layer's stages. */
-typedef enum { WORK_ATTENTION = LAYER_STAGES, WORK_EMBEDDING, WORK_HEAD, WORK_KINDS } work_kind;
+/* The kinds of operation that a profile tells apart. The first four are a layer's stages; experts count as MLPs. */
+typedef enum { WORK_ATTENTION = LAYER_STAGES, WORK_ROUTING, WORK_EMBEDDING, WORK_HEAD, WORK_KINDS } work_kind;
 
 extern const char *const work_kind_names[WORK_KINDS];
 
-/* Sees the input of each stage of a layer: before its norm, and in the back end's memory. */
+/* A layer's inputs are numbered: those of its stages, by role, and then that of each expert's second half. */
+enum { FIRST_EXPERT_INPUT = LAYER_STAGES };
+
+/* Sees each of those: before its norm, and in the back end's memory. */
 typedef struct {
-    void (*see)(void *context, stage_role role, const projection *what, const float *rows, uint32_t count);
+    void (*see)(void *context, uint32_t input, norm_vectors norm, const float *rows, uint32_t count);
     void *context;
 } stage_observer;
-
-typedef struct {
-    projection stages[LAYER_STAGES];
-} layer_plan;
 
 /* It must stay where it was opened. */
 typedef struct {
@@ -41,14 +40,19 @@ typedef struct {
     uint32_t context;
     uint32_t max_rows; /* of a batch */
     float *hidden;     /* in the back end's memory: the state of each row between two layers */
-    projection head;
+    network_plan plan;
 
-    stage_observer observer; /* the caller may set these two */
-    double *profile;         /* each operation is then waited for, and its seconds added to profile[its work_kind] */
+    /* The caller may set these. */
+    uint32_t text_length;    /* of the whole text, if it goes on after the batch: it may choose the table for RoPE */
+    uint32_t first_sequence; /* whose cache the batch's first sequence uses in forward_model() */
+    stage_observer observer;
+    double *profile; /* each operation is then waited for, and its seconds added to profile[its work_kind] */
 
     decoder_shape device_shape;
-    layer_plan *layers;
-    float *qkv, *attended, *mlp, *logits;
+    float *qkv, *attended, *mlp, *branch, *logits;
+    float *router_logits, *expert_rows;
+    routing routes;
+    projection_call *calls; /* one for each expert, the shared one too */
     uint32_t logit_rows;
     bool allows_coarse;
     token_batch batch;
@@ -64,13 +68,18 @@ void forward_close(forward *self);
 
 bool forward_check_tokens(const decoder_shape *shape, const int32_t *tokens, size_t count, qerror *err);
 
+/* Whether two texts of these lengths get the same keys at the positions that they share. */
+static inline bool forward_shares_keys(const decoder_shape *shape, size_t length, size_t other_length) {
+    return !shape->short_context || (length > shape->short_context) == (other_length > shape->short_context);
+}
+
 /* Names the rows of the calls below. */
 void forward_begin(forward *self, token_batch batch);
 void forward_embed(forward *self);
 
 /* Sequence s uses the cache first_cache + s. Every row is cached, but only those from `first_wanted` on get the
  * layer's output. */
-void forward_layer(forward *self, uint32_t layer, uint32_t first_cache, uint32_t first_wanted);
+void forward_layer(forward *self, uint32_t index, uint32_t first_cache, uint32_t first_wanted);
 
 /* Writes [count, vocabulary] to host memory. */
 void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logits);

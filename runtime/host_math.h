@@ -19,9 +19,7 @@ typedef struct {
     /* out[r][i] += the sum over k < depth of rows[r * stride + k] * panel[k][i], for r < count and i < PANEL_ROWS. */
     void (*add_panel_products)(const float *panel, size_t depth, const float *rows, size_t stride, size_t count,
                                float *out);
-    /* Applies the norm of a projection that has one. */
-    void (*normalize)(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns,
-                      float *out);
+    void (*normalize)(const decoder_shape *shape, norm_vectors norm, const float *row, uint32_t columns, float *out);
     softmax_sums (*sum_softmax)(peaked_logits row, peaked_logits other, size_t count);
 } host_math;
 

@@ -1,8 +1,6 @@
 #include "runtime/model.h"
 
-static const qtensor *find_in_file(const void *file, const char *name) {
-    return qfile_find_tensor(file, name);
-}
+#include "format/decoder_section.h"
 
 static bool refuse_family(const qfile *file, qerror *err) {
     buffer architecture = {0};
@@ -19,8 +17,11 @@ bool model_open(model *self, const char *path, qerror *err) {
     if (!self->file) return false;
     if (!qfile_has_section(self->file, SECTION_DECODER)) return refuse_family(self->file, err);
     cJSON *section = qfile_read_json(self->file, SECTION_DECODER, err);
-    bool ok = section && (decoder_from_json(&self->network, section, find_in_file, self->file, err) ||
+    size_t all, used = 0;
+    qfile_tensors(self->file, &all);
+    bool ok = section && (decoder_from_json(&self->network, section, self->file, &used, err) ||
                           fail_in(err, "%s: section \"" SECTION_DECODER "\"", path));
+    self->idle_tensors = all - used;
     cJSON_Delete(section);
     return ok;
 }
@@ -31,17 +32,28 @@ void model_close(model *self) {
     self->file = NULL;
 }
 
-static uint64_t stage_bytes(const decoder_stage *stage) {
+static uint64_t stack_bytes(const linear_stack *stack) {
     uint64_t bytes = 0;
-    for (uint32_t i = 0; i < stage->linear.count; i++)
-        bytes += stage->linear.parts[i].weight->bytes;
+    for (uint32_t i = 0; i < stack->count; i++)
+        bytes += stack->parts[i].weight->layout.bytes;
     return bytes;
 }
 
+static uint64_t mixture_bytes(const expert_mixture *mixture) {
+    uint64_t all = 0;
+    for (uint32_t i = 0; i < mixture->count; i++)
+        all += stack_bytes(&mixture->experts[i].in) + stack_bytes(&mixture->experts[i].out);
+    return mixture->count ? stack_bytes(&mixture->router) + all / mixture->count * mixture->chosen : 0;
+}
+
 uint64_t model_bytes_per_token(const model *self) {
-    uint64_t bytes = stage_bytes(&self->network.head);
-    for (uint32_t layer = 0; layer < self->network.shape.layers; layer++)
+    const decoder *network = &self->network;
+    uint64_t bytes = stack_bytes(&network->embedding_projection.linear) +
+                     stack_bytes(&network->head_projection.linear) + stack_bytes(&network->head.linear);
+    for (const decoder_layer *layer = network->layers; layer < network->layers + network->shape.layers; layer++) {
         for (stage_role role = 0; role < LAYER_STAGES; role++)
-            bytes += stage_bytes(&self->network.layers[layer].stages[role]);
+            bytes += stack_bytes(&layer->stages[role].linear);
+        bytes += mixture_bytes(&layer->mixture);
+    }
     return bytes;
 }

@@ -7,6 +7,7 @@
 typedef struct {
     qfile *file;
     decoder network;
+    size_t idle_tensors; /* the file's last ones, which text does not need: a vision tower's, say */
 } model;
 
 /* Fails on a file whose family qpack could store but not describe. Close it either way. */

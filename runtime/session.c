@@ -46,6 +46,11 @@ static uint32_t length_of(const session *self) {
     return (uint32_t)self->texts[0].count;
 }
 
+uint32_t session_room_ahead(const session *self) {
+    uint32_t length = length_of(self), short_context = self->pass.model->network.shape.short_context;
+    return MIN_OF(self->pass.context, length < short_context ? short_context : UINT32_MAX) - length;
+}
+
 const int32_t *session_tokens(const session *self, uint32_t sequence, uint32_t *count) {
     *count = length_of(self);
     return self->texts[sequence].ids;
@@ -67,20 +72,40 @@ static bool check_tokens(const session *self, const int32_t *tokens, size_t coun
     return forward_check_tokens(&pass->model->network.shape, tokens, count * self->sequences, err);
 }
 
-bool session_feed(session *self, const int32_t *tokens, size_t count, size_t scored, float *logits, qerror *err) {
-    assert(self->sequences == 1 && count > 0 && scored <= count);
-    if (!check_tokens(self, tokens, count, err)) return false;
+/* Runs tokens of one sequence from a position on, and scores the last ones. */
+static bool run_tokens(session *self, const int32_t *tokens, size_t count, uint32_t position, size_t scored,
+                       float *logits, qerror *err) {
     forward *pass = &self->pass;
     size_t unscored = count - scored, step = DIV_UP(count, DIV_UP(count, pass->max_rows)); /* no batch is left tiny */
     for (size_t start = 0; start < count; start += step) {
         size_t end = MIN_OF(start + step, count), first_scored = MIN_OF(MAX_OF(start, unscored), end);
         size_t distant = unscored - MIN_OF(unscored, start + FINE_TOKENS);
         float *rows = first_scored < end ? logits + (first_scored - unscored) * session_vocabulary(self) : NULL;
-        forward_begin(pass,
-                      (token_batch){tokens + start, (uint32_t)(end - start), length_of(self) + (uint32_t)start, 1});
+        forward_begin(pass, (token_batch){tokens + start, (uint32_t)(end - start), position + (uint32_t)start, 1});
         forward_model(pass, (uint32_t)MIN_OF(distant, end - start), (uint32_t)(end - first_scored), rows);
         if (!forward_finish(pass, rows, end - first_scored, err)) return false;
     }
+    return true;
+}
+
+/* Where the text's length chooses the table for RoPE and the choice changes, all that is cached is made anew. */
+static bool prepare_caches(session *self, size_t count, qerror *err) {
+    forward *pass = &self->pass;
+    uint32_t length = length_of(self), cached_for = pass->text_length;
+    pass->text_length = length + (uint32_t)count;
+    if (!length || forward_shares_keys(&pass->model->network.shape, cached_for, pass->text_length)) return true;
+    bool ok = true;
+    for (; ok && pass->first_sequence < self->sequences; pass->first_sequence++)
+        ok = run_tokens(self, self->texts[pass->first_sequence].ids, length, 0, 0, NULL, err);
+    pass->first_sequence = 0;
+    return ok;
+}
+
+bool session_feed(session *self, const int32_t *tokens, size_t count, size_t scored, float *logits, qerror *err) {
+    assert(self->sequences == 1 && count > 0 && scored <= count);
+    if (!check_tokens(self, tokens, count, err) || !prepare_caches(self, count, err) ||
+        !run_tokens(self, tokens, count, length_of(self), scored, logits, err))
+        return false;
     token_list_extend(&self->texts[0], tokens, count);
     return true;
 }
@@ -104,7 +129,7 @@ void session_drop(session *self, uint32_t sequence) {
 }
 
 bool session_step(session *self, const int32_t *tokens, float *logits, qerror *err) {
-    if (!check_tokens(self, tokens, 1, err)) return false;
+    if (!check_tokens(self, tokens, 1, err) || !prepare_caches(self, 1, err)) return false;
     forward_begin(&self->pass, (token_batch){tokens, 1, length_of(self), self->sequences});
     forward_model(&self->pass, 0, self->sequences, logits);
     if (!forward_finish(&self->pass, logits, self->sequences, err)) return false;

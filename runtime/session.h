@@ -15,6 +15,9 @@ const backend *session_backend(const session *self);
 uint32_t session_context(const session *self);
 uint32_t session_vocabulary(const session *self);
 
+/* How many tokens fit the context, and get the same logits fed at once as one by one. */
+uint32_t session_room_ahead(const session *self);
+
 /* The tokens of one sequence so far. */
 const int32_t *session_tokens(const session *self, uint32_t sequence, uint32_t *count);
 

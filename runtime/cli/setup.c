@@ -63,6 +63,9 @@ bool start_session(qrun *run, uint32_t context, qerror *err) {
     run->announced = must_format("%s", device->description);
     fprintf(stderr, "device: %s (%s)%s%s\n", device->device, device->description, *no_gpu.message ? "; " : "",
             no_gpu.message);
+    if (run->model.idle_tensors)
+        fprintf(stderr, "running the text model alone: %zu other tensors, for images or the like, are not used\n",
+                run->model.idle_tensors);
     return true;
 }
 

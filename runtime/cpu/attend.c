@@ -11,11 +11,13 @@ enum { MAX_SHARED_RUNS = 8 }; /* of a head; their partials then take about as mu
 
 typedef struct {
     const cpu_backend *self;
+    attention_form form;
     uint32_t first_cache;
     const float *qkv;
     float *out;
     size_t head_runs, run_rows; /* the runs of each cached head, and the most rows in one */
     size_t slices;              /* the tasks of each run */
+    uint32_t first_slice;       /* that any token of the batch sees */
 } attention_job;
 
 /* A cached head of one sequence, with that sequence's rows of the batch. */
@@ -34,12 +36,18 @@ static head_view view_head(const attention_job *job, size_t index) {
                        job->qkv + row * decoder_qkv_width(shape), job->out + row * shape->heads * shape->head_size};
 }
 
-static const float *angles_of(const cpu_backend *self, size_t token) {
-    return self->angles + token * 2 * self->config.shape->rope_pairs;
+static const float *angles_of(const attention_job *job, size_t token) {
+    return job->form.rope == NO_ROPE ? NULL : cpu_angles(job->self, token, job->form.rope);
+}
+
+static row_range visible_to(const attention_job *job, size_t token) {
+    uint32_t end = job->self->batch.position + (uint32_t)token + 1, window = job->form.window;
+    return (row_range){window && window < end ? end - window : 0, end};
 }
 
 /* Caches those of the batch's tokens whose positions lie in a range. */
-static void remember(const cpu_backend *self, const head_view *head, size_t first, size_t end) {
+static void remember(const attention_job *job, const head_view *head, size_t first, size_t end) {
+    const cpu_backend *self = job->self;
     const decoder_shape *shape = self->config.shape;
     size_t start = self->batch.position;
     for (size_t position = MAX_OF(first, start); position < MIN_OF(end, start + self->batch.count); position++) {
@@ -47,7 +55,7 @@ static void remember(const cpu_backend *self, const head_view *head, size_t firs
         const float *key = head->qkv + token * decoder_qkv_width(shape);
         key += (shape->heads + head->kv_head) * shape->head_size;
         float turned[MAX_HEAD_SIZE];
-        self->kernels->turn(shape, angles_of(self, token), 1, key, turned);
+        self->kernels->turn(shape, job->form.key_norm, angles_of(job, token), 1, key, turned);
         self->kernels->remember(&head->cached, (uint32_t)position, turned, key + shape->kv_heads * shape->head_size);
     }
 }
@@ -63,7 +71,7 @@ static void remember_page(const void *context, size_t task, uint32_t thread) {
     size_t first = (job->self->batch.position / PAGE_POSITIONS + task % pages) * PAGE_POSITIONS;
     head_view head = view_head(job, task / pages);
     (void)thread;
-    remember(job->self, &head, first, first + PAGE_POSITIONS);
+    remember(job, &head, first, first + PAGE_POSITIONS);
 }
 
 /* Fills `rows`, and says where each one's result goes. */
@@ -73,12 +81,15 @@ static void gather_rows(const attention_job *job, const head_view *head, size_t 
     const decoder_shape *shape = self->config.shape;
     size_t group = shape->heads / shape->kv_heads, size = shape->head_size;
     rows->count = (uint32_t)MIN_OF(job->run_rows, self->batch.count * group - first);
+    rows->score_cap = shape->score_cap;
     assert(rows->count > 0);
     for (size_t i = 0; i < rows->count; i++) {
-        size_t token = (first + i) / group, start = (head->kv_head * group + (first + i) % group) * size;
-        self->kernels->turn(shape, angles_of(self, token), shape->attention_scale,
+        size_t token = (first + i) / group, query_head = head->kv_head * group + (first + i) % group;
+        size_t start = query_head * size;
+        self->kernels->turn(shape, job->form.query_norm, angles_of(job, token), shape->attention_scale,
                             head->qkv + token * decoder_qkv_width(shape) + start, rows->queries[i]);
-        rows->visible[i] = self->batch.position + (uint32_t)token + 1;
+        rows->visible[i] = visible_to(job, token);
+        rows->slopes[i] = self->slopes[query_head];
         results[i] = head->out + token * shape->heads * size + start;
     }
 }
@@ -104,38 +115,43 @@ static void attend_run(const void *context, size_t task, uint32_t thread) {
     gather_rows(job, &head, (job->head_runs - 1 - run % job->head_runs) * job->run_rows, &rows, results);
 
     bool is_shared = job->slices > 1;
-    uint32_t size = head.cached.head_size, seen = DIV_UP(rows.visible[rows.count - 1], SLICE_POSITIONS);
-    uint32_t first = (uint32_t)(task % job->slices), end = is_shared ? MIN_OF(first + 1, seen) : seen;
-    if (job->head_runs == 1) remember(self, &head, (size_t)first * SLICE_POSITIONS, (size_t)end * SLICE_POSITIONS);
+    uint32_t size = head.cached.head_size;
+    row_range seen = {rows.visible[0].first / SLICE_POSITIONS,
+                      DIV_UP(rows.visible[rows.count - 1].end, SLICE_POSITIONS)};
+    uint32_t first = is_shared ? job->first_slice + (uint32_t)(task % job->slices) : seen.first;
+    uint32_t end = is_shared ? first + 1 : seen.end;
+    if (job->head_runs == 1) remember(job, &head, (size_t)first * SLICE_POSITIONS, (size_t)end * SLICE_POSITIONS);
 
     alignas(LINE_BYTES) float own[2][MAX_ATTENTION_ROWS * (MAX_HEAD_SIZE + PARTIAL_EXTRAS)];
     size_t stride = job->run_rows * partial_floats(size);
-    float *merged = is_shared ? self->partials + run * job->slices * stride : own[0];
-    if (!is_shared || first < end) self->kernels->attend(&head.cached, &rows, first, merged + first * stride);
+    float *merged = is_shared ? self->partials + (run * job->slices + seen.first - job->first_slice) * stride : own[0];
+    if (first >= seen.first && first < seen.end)
+        self->kernels->attend(&head.cached, &rows, first, merged + (first - seen.first) * stride);
     if (is_shared) { /* the last task to finish merges */
         if (atomic_fetch_add(&self->slices_done[run], 1) + 1 < job->slices) return;
         atomic_store(&self->slices_done[run], 0);
     }
-    for (uint32_t slice = 1; slice < seen; slice++) {
+    for (uint32_t slice = seen.first + 1; slice < seen.end; slice++) {
         if (!is_shared) self->kernels->attend(&head.cached, &rows, slice, own[1]);
-        self->kernels->merge(size, rows.count, is_shared ? merged + slice * stride : own[1], merged);
+        self->kernels->merge(size, rows.count, is_shared ? merged + (slice - seen.first) * stride : own[1], merged);
     }
     write_results(size, merged, rows.count, results);
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): other back ends write to qkv
-void cpu_attend(backend *base, uint32_t first_cache, float *qkv, float *out) {
+void cpu_attend(backend *base, const attention_form *form, uint32_t first_cache, float *qkv, float *out) {
     cpu_backend *self = (cpu_backend *)base;
     if (self->failed) return; /* the cache may lack a page */
     const decoder_shape *shape = self->config.shape;
     const token_batch *batch = &self->batch;
     size_t rows = (size_t)batch->count * (shape->heads / shape->kv_heads);
-    attention_job job = {self, first_cache, qkv, .head_runs = DIV_UP(rows, MAX_ATTENTION_ROWS)};
+    attention_job job = {self, *form, first_cache, qkv, .head_runs = DIV_UP(rows, MAX_ATTENTION_ROWS)};
     job.out = out;
     job.run_rows = MIN_OF(rows, MAX_ATTENTION_ROWS);
     size_t heads = (size_t)batch->sequences * shape->kv_heads, runs = heads * job.head_runs;
     bool shares = runs < wanted_tasks(self) && job.head_runs <= MAX_SHARED_RUNS;
-    job.slices = shares ? DIV_UP(batch->position + batch->count, SLICE_POSITIONS) : 1;
+    job.first_slice = visible_to(&job, 0).first / SLICE_POSITIONS;
+    job.slices = shares ? DIV_UP(batch->position + batch->count, SLICE_POSITIONS) - job.first_slice : 1;
     if (job.slices > 1) {
         size_t floats = runs * job.slices * job.run_rows * partial_floats(shape->head_size);
         self->partials = must_reserve(self->partials, &self->partial_capacity, floats, sizeof(float));

@@ -2,7 +2,7 @@
  * product, with nothing summed across lanes. A row's result does not depend on the rows beside it. */
 #pragma once
 
-#include "runtime/cpu/common_tmpl.h"
+#include "runtime/cpu/rows_tmpl.h"
 
 #include <float.h>
 #include <math.h>
@@ -69,7 +69,7 @@ typedef struct {
 } slice_view;
 
 static uint32_t visible_from(const attention_rows *rows, size_t row, uint32_t start, uint32_t most) {
-    return MIN_OF(MAX_OF(rows->visible[row], start) - start, most);
+    return MIN_OF(MAX_OF(rows->visible[row].end, start) - start, most);
 }
 
 typedef float slice_scores[MAX_ATTENTION_ROWS][SLICE_POSITIONS];
@@ -100,10 +100,26 @@ static void apply_scales(const slice_view *slice, bool of_values, size_t count, 
     }
 }
 
+/* `distance` is the first key's position less the query's. */
+static void add_alibi(float slope, float distance, size_t count, float *scores) {
+#pragma omp simd
+    for (int32_t i = 0; i < (int32_t)count; i++)
+        scores[i] += slope * (distance + (float)i);
+}
+
 /* Turns a row's scores into weights, which are 0 for the positions that it does not see. */
 static void weigh(const slice_view *slice, size_t row, float scores[SLICE_POSITIONS], float *extras) {
-    size_t seen = visible_from(slice->rows, row, slice->start, SLICE_POSITIONS), whole = ROUND_UP(seen, LANES);
+    const attention_rows *rows = slice->rows;
+    row_range visible = rows->visible[row];
+    size_t behind = MAX_OF(visible.first, slice->start) - slice->start; /* the window */
+    size_t seen = behind < SLICE_POSITIONS ? visible_from(rows, row, slice->start, SLICE_POSITIONS) : 0;
+    size_t whole = ROUND_UP(seen, LANES);
     apply_scales(slice, false, seen, scores);
+    if (rows->score_cap > 0) cap(rows->score_cap, scores, whole);
+    if (rows->slopes[row] > 0)
+        add_alibi(rows->slopes[row], (float)slice->start - (float)(visible.end - 1), seen, scores);
+    for (size_t i = 0; i < MIN_OF(behind, seen); i++)
+        scores[i] = -INFINITY;
     for (size_t i = seen; i < whole; i++)
         scores[i] = -INFINITY;
     vf peaks = vf_all(-INFINITY), total = {0};
@@ -140,7 +156,7 @@ static void mix_values(const slice_view *slice, slice_scores weights, const uint
 
 static void attend(const cached_head *head, const attention_rows *rows, uint32_t index, float *partials) {
     slice_view slice = {head, rows, .start = index * SLICE_POSITIONS};
-    uint32_t left = DIV_UP(rows->visible[rows->count - 1] - slice.start, PAGE_POSITIONS);
+    uint32_t left = DIV_UP(rows->visible[rows->count - 1].end - slice.start, PAGE_POSITIONS);
     uint8_t *const *pages = head->pages + index * SLICE_PAGES;
     slice.pages = MIN_OF(left, SLICE_PAGES);
     for (size_t page = 0; page < SLICE_PAGES; page++) {
@@ -169,9 +185,9 @@ static void merge(uint32_t head_size, uint32_t rows, const float *later, float *
     }
 }
 
-static void turn(const decoder_shape *shape, const float *angles, float scale, const float *restrict head,
-                 float *restrict out) {
-    size_t pairs = shape->rope_pairs;
+static void rotate(const decoder_shape *shape, const float *angles, float scale, const float *restrict head,
+                   float *restrict out) {
+    size_t pairs = angles ? shape->rope_pairs : 0;
 #pragma omp simd
     for (size_t i = 0; i < pairs; i++) {
         out[i] = (head[i] * angles[i] - head[i + pairs] * angles[i + pairs]) * scale;
@@ -180,6 +196,18 @@ static void turn(const decoder_shape *shape, const float *angles, float scale, c
 #pragma omp simd
     for (size_t i = 2 * pairs; i < shape->head_size; i++)
         out[i] = head[i] * scale;
+}
+
+static void turn(const decoder_shape *shape, norm_vectors norm, const float *angles, float scale, const float *head,
+                 float *out) {
+    float turned[MAX_HEAD_SIZE], normalized[MAX_HEAD_SIZE];
+    if (norm.gain && shape->head_norms_follow_rope) {
+        rotate(shape, angles, 1, head, turned);
+        head = turned;
+        angles = NULL;
+    }
+    if (norm.gain) normalize(shape, norm, head, shape->head_size, normalized);
+    rotate(shape, angles, scale, norm.gain ? normalized : head, out);
 }
 
 /* Narrows a head, which is padded with zeros to value_stride(). Returns its scale under CACHE_INT8. */

@@ -1,4 +1,3 @@
-#include "format/decode.h"
 #include "runtime/cpu/cpu.h"
 #include "runtime/cpu/isa.h"
 
@@ -23,7 +22,9 @@ static float *cpu_alloc(backend *base, size_t count, qerror *err) {
 }
 
 static void run_queue(backend *base) {
-    queue_run(&((cpu_backend *)base)->queue);
+    cpu_backend *self = (cpu_backend *)base;
+    queue_run(&self->queue);
+    arena_free(&self->groups);
 }
 
 static void cpu_copy(backend *base, float *to, const float *from, size_t count) {
@@ -37,11 +38,19 @@ static void check_bytes(cpu_backend *self, uint64_t offset, uint64_t bytes) {
         self->failure = damage;
 }
 
-void cpu_check_panels(cpu_backend *self, const qtensor *matrix, row_range panels) {
+void cpu_check_panels(cpu_backend *self, const qtensor *matrix, uint32_t slice, row_range panels) {
     const matrix_layout *layout = &matrix->layout;
-    check_bytes(self, matrix->offset, layout->prefix_bytes);
-    check_bytes(self, matrix->offset + panel_offset(layout, panels.first),
-                (panels.end - panels.first) * layout->panel_bytes);
+    uint64_t start = slice_offset(matrix, slice);
+    check_bytes(self, start, layout->prefix_bytes);
+    check_bytes(self, start + panel_offset(layout, panels.first), (panels.end - panels.first) * layout->panel_bytes);
+}
+
+static void find_angles(const rope_table *rope, uint32_t pairs, uint32_t position, float *angles) {
+    for (float *cosine = angles, *sine = angles + pairs; cosine < angles + pairs; cosine++, sine++) {
+        sincosf((float)position * rope->frequencies[cosine - angles], sine, cosine);
+        *cosine *= rope->gain;
+        *sine *= rope->gain;
+    }
 }
 
 static void cpu_begin(backend *base, const token_batch *batch) {
@@ -50,42 +59,9 @@ static void cpu_begin(backend *base, const token_batch *batch) {
     run_queue(base);
     self->batch = *batch;
     cpu_grow_cache(self, (size_t)batch->position + batch->count);
-    for (uint32_t t = 0; t < batch->count; t++) {
-        float *cosines = self->angles + (size_t)t * 2 * shape->rope_pairs, *sines = cosines + shape->rope_pairs;
-        for (uint32_t i = 0; i < shape->rope_pairs; i++)
-            sincosf((float)(batch->position + t) * shape->rope_frequencies[i], &sines[i], &cosines[i]);
-    }
-}
-
-typedef struct {
-    cpu_backend *self;
-    const qtensor *tokens, *positions;
-    float *out;
-} embed_job;
-
-static void look_up(cpu_backend *self, const qtensor *table, uint32_t row, float *values) {
-    cpu_check_panels(self, table, (row_range){row / PANEL_ROWS, row / PANEL_ROWS + 1});
-    matrix_decode_row(&table->layout, qfile_data(self->config.file, table->offset), row, values);
-}
-
-static void embed_token(const void *context, size_t token, uint32_t thread) {
-    const embed_job *job = context;
-    const token_batch *batch = &job->self->batch;
-    size_t width = job->tokens->layout.columns;
-    float *row = job->out + token * width, *added = job->self->input.floats + token * width;
-    (void)thread;
-    look_up(job->self, job->tokens, (uint32_t)batch->tokens[token], row);
-    if (!job->positions) return;
-    look_up(job->self, job->positions, batch->position + (uint32_t)token % batch->count, added);
-    for (size_t i = 0; i < width; i++)
-        row[i] += added[i];
-}
-
-static void cpu_embed(backend *base, const qtensor *tokens, const qtensor *positions, float *out) {
-    cpu_backend *self = (cpu_backend *)base;
-    embed_job job = {.self = self, .tokens = tokens, .positions = positions};
-    job.out = out;
-    queue_add(&self->queue, embed_token, batch_rows(&self->batch), &job, sizeof job);
+    for (uint32_t t = 0; t < batch->count; t++)
+        for (uint32_t rope = 0; rope < shape->rope_count; rope++)
+            find_angles(&shape->ropes[rope], shape->rope_pairs, batch->position + t, cpu_angles(self, t, rope));
 }
 
 static bool cpu_finish(backend *base, qerror *err) {
@@ -106,6 +82,7 @@ static void cpu_destroy(backend *base) {
     free(self->partials);
     free(self->slices_done);
     queue_free(&self->queue);
+    arena_free(&self->groups);
     free(self);
 }
 
@@ -116,15 +93,17 @@ static const backend_ops cpu_ops = {
     .begin = cpu_begin,
     .embed = cpu_embed,
     .project = cpu_project,
+    .project_group = cpu_project_group,
     .attend = cpu_attend,
+    .normalize = cpu_normalize,
+    .blend = cpu_blend,
     .copy_cache = cpu_copy_cache,
     .finish = cpu_finish,
     .destroy = cpu_destroy,
 };
 
 static bool alloc_input(cpu_backend *self, size_t tokens, input_memory *input, qerror *err) {
-    const decoder_shape *shape = self->config.shape;
-    size_t widest = MAX_OF(MAX_OF(shape->width, shape->mlp_width), shape->heads * shape->head_size);
+    size_t widest = decoder_widest_input(self->config.shape);
     size_t runs = DIV_UP(widest, RUN_COLUMNS) * 2 * tokens;
     input->floats = alloc_bytes(self, input_stride(widest) * tokens * sizeof(float), err);
     for (size_t form = 0; form < TERM_FORMS; form++)
@@ -133,15 +112,19 @@ static bool alloc_input(cpu_backend *self, size_t tokens, input_memory *input, q
 }
 
 static bool alloc_scratch(cpu_backend *self, qerror *err) {
+    const decoder_shape *shape = self->config.shape;
     self->slices_done = must_alloc(wanted_tasks(self), sizeof *self->slices_done);
-    self->angles = alloc_bytes(self, sizeof(float[MAX_BATCH][2]) * self->config.shape->rope_pairs, err);
+    self->angles = alloc_bytes(self, sizeof(float[MAX_BATCH][MAX_ROPES][2]) * shape->rope_pairs, err);
+    self->slopes = alloc_bytes(self, shape->heads * sizeof(float), err);
     self->scratch = alloc_bytes(self, self->queue.threads * sizeof *self->scratch, err);
-    if (!self->angles || !self->scratch) return false;
+    if (!self->angles || !self->slopes || !self->scratch) return false;
+    for (uint32_t head = 0; head < shape->heads; head++)
+        self->slopes[head] = decoder_alibi_slope(shape, head);
     for (thread_scratch *own = self->scratch; own < self->scratch + self->queue.threads; own++) {
         *own = (thread_scratch){.results = alloc_bytes(self, sizeof(float[MAX_BANDS][2 * MAX_BATCH][BAND_ROWS]), err)};
         if (!own->results || !alloc_input(self, 1, &own->input, err)) return false;
     }
-    return alloc_input(self, MAX_BATCH, &self->input, err);
+    return alloc_input(self, (size_t)MAX_BATCH * (1 + shape->chosen), &self->input, err);
 }
 
 backend *cpu_backend_open_with(const cpu_kernels *kernels, const backend_config *config, qerror *err) {

@@ -98,7 +98,9 @@ static inline size_t head_page_bytes(uint32_t head_size, cache_kind kind) {
 /* Queries that read the same cached head. */
 typedef struct {
     alignas(LINE_BYTES) float queries[MAX_ATTENTION_ROWS][MAX_HEAD_SIZE]; /* already scaled */
-    uint32_t visible[MAX_ATTENTION_ROWS]; /* the positions that each attends to, in rising order */
+    row_range visible[MAX_ATTENTION_ROWS]; /* the positions that each attends to; neither end ever falls */
+    float slopes[MAX_ATTENTION_ROWS];      /* of ALiBi */
+    float score_cap;
     uint32_t count;
 } attention_rows;
 
@@ -121,9 +123,12 @@ typedef struct {
     void (*multiply)(const cpu_band *bands, size_t count, const matrix_input *input);
     /* values = activation(values), times `factors` unless that is NULL. `count` is a multiple of 16. */
     void (*activate)(activation function, float *values, const float *factors, size_t count);
+    /* values = limit * tanh(values / limit), likewise. */
+    void (*cap)(float limit, float *values, size_t count);
 
-    /* Turns a head by RoPE and multiplies it by `scale`. `angles` are the cosines and then the sines. */
-    void (*turn)(const decoder_shape *shape, const float *angles, float scale, const float *head, float *out);
+    /* Norms a head, turns it by RoPE and multiplies it by `scale`. `angles` are the cosines and the sines, or NULL. */
+    void (*turn)(const decoder_shape *shape, norm_vectors norm, const float *angles, float scale, const float *head,
+                 float *out);
     void (*remember)(const cached_head *head, uint32_t position, const float *key, const float *value);
     /* Writes each row's partial over one slice. */
     void (*attend)(const cached_head *head, const attention_rows *rows, uint32_t slice, float *partials);

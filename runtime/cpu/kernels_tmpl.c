@@ -8,8 +8,8 @@
 static void prepare(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns,
                     const matrix_input *input, uint32_t token) {
     float *values = input->floats + token * input->stride;
-    if (what->norm_gain)
-        normalize(shape, what, row, columns, values);
+    if (what->norm.gain)
+        normalize(shape, what->norm, row, columns, values);
     else
         memcpy(values, row, columns * sizeof *row);
     if (input->column_scales) {
@@ -39,6 +39,7 @@ const cpu_kernels KERNELS = {
     .prepare = prepare,
     .multiply = multiply,
     .activate = activate,
+    .cap = cap,
     .turn = turn,
     .remember = remember,
     .attend = attend,

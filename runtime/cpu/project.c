@@ -5,7 +5,8 @@ typedef struct {
     cpu_backend *self;
     projection what;
     const float *in;
-    matrix_input input; /* without its memory */
+    matrix_input input;  /* without its memory */
+    input_memory memory; /* for more than one token */
     bool needs_floats, needs[TERM_FORMS];
     bool has_unchecked; /* then each band is checked just before its use, which finds it in the cache */
     uint64_t number;
@@ -13,7 +14,7 @@ typedef struct {
     uint32_t band_panels;
     bool pairs_halves; /* a task takes a band from each half of a matrix */
     float *out;
-    size_t out_width;
+    size_t out_width, band_tasks;
 } projection_job;
 
 static_assert(sizeof(projection_job) <= MAX_CONTEXT_BYTES, "it is copied into the queue");
@@ -34,7 +35,7 @@ static void prepare_token(const projection_job *job, const matrix_input *input, 
 
 static void prepare_for_all(const void *context, size_t token, uint32_t thread) {
     const projection_job *job = context;
-    matrix_input input = input_in(job, &job->self->input);
+    matrix_input input = input_in(job, &job->memory);
     if (!job->needs_floats) { /* then they only pass through, and can stay in the cache */
         input.floats = job->self->scratch[thread].input.floats;
         input.stride = 0;
@@ -44,7 +45,7 @@ static void prepare_for_all(const void *context, size_t token, uint32_t thread) 
 
 /* Each thread prepares a single token for itself, which is faster than waiting for one of them to do it. */
 static matrix_input input_for(const projection_job *job, thread_scratch *own) {
-    if (job->input.tokens > 1) return input_in(job, &job->self->input);
+    if (job->input.tokens > 1) return input_in(job, &job->memory);
     matrix_input input = input_in(job, &own->input);
     if (own->prepared != job->number) prepare_token(job, &input, 0);
     own->prepared = job->number;
@@ -67,7 +68,8 @@ static cpu_band band_at(const projection_job *job, uint32_t part, uint32_t index
     uint32_t end = MIN_OF(first + job->band_panels, job->matrices[part].layout->panels);
     cpu_band band = {&job->matrices[part], .panels = {first, MAX_OF(first, end)}};
     band.out = out;
-    if (job->has_unchecked && first < end) cpu_check_panels(job->self, job->what.parts[part].weight, band.panels);
+    const linear_part *linear = &job->what.parts[part];
+    if (job->has_unchecked && first < end) cpu_check_panels(job->self, linear->weight, linear->slice, band.panels);
     return band;
 }
 
@@ -94,6 +96,8 @@ static void deliver(const projection_job *job, const cpu_band *band, const cpu_b
         if (mode == OUTPUT_GATE || mode == OUTPUT_ACTIVATE)
             job->self->kernels->activate(job->self->config.shape->activation, results,
                                          partner ? partner->out + t * BAND_ROWS : NULL, ROUND_UP(rows, PANEL_ROWS));
+        if (mode == OUTPUT_CAP)
+            job->self->kernels->cap(job->self->config.shape->logit_cap, results, ROUND_UP(rows, PANEL_ROWS));
         if (mode == OUTPUT_ADD)
             write_rows(true, results, rows, out);
         else
@@ -124,48 +128,104 @@ static void run_bands(const void *context, size_t task, uint32_t thread) {
     if (!is_gate && count == 2) deliver(job, &bands[1], NULL, out);
 }
 
-static cpu_matrix open_matrix(cpu_backend *self, const qtensor *weight) {
-    cpu_matrix matrix = {&weight->layout, .data = qfile_data(self->config.file, weight->offset)};
-    if (weight->layout.encoding.codes != CODES_TABLE) return matrix;
+static cpu_matrix open_matrix(cpu_backend *self, const matrix_layout *layout, uint64_t offset) {
+    cpu_matrix matrix = {layout, .data = qfile_data(self->config.file, offset)};
+    if (layout->encoding.codes != CODES_TABLE) return matrix;
     round_table(&self->table, (const void *)matrix.data);
     matrix.table = self->table.nearest;
     matrix.table_rest = self->table.rest;
     return matrix;
 }
 
+/* Cuts the job into about `wanted` tasks or more, if it is large enough. */
+static void cut_bands(projection_job *job, size_t wanted) {
+    uint32_t stacked = job->what.output == OUTPUT_GATE ? 1 : job->what.count;
+    size_t panels = 0;
+    for (uint32_t i = 0; i < stacked; i++) {
+        panels += job->matrices[i].layout->panels;
+        job->out_width += job->matrices[i].layout->rows;
+    }
+    bool is_streamed = term_count(&job->input) <= MAX_STREAMED_TERMS;
+    job->pairs_halves = is_streamed && job->what.output != OUTPUT_GATE && panels >= wanted / 2;
+    job->band_panels = BAND_PANELS;
+    while (job->band_panels > (is_streamed ? 1 : 2) && panels / (job->band_panels << job->pairs_halves) < wanted)
+        job->band_panels /= 2;
+    for (uint32_t i = 0; i < stacked; i++)
+        job->band_tasks += task_count(job, i);
+}
+
+static void plan_job(cpu_backend *self, const projection_call *call, size_t wanted, projection_job *job) {
+    const projection *what = &call->what;
+    assert(what->count > 0);
+    *job =
+        (projection_job){self, *what, call->in, .memory = self->input, .number = ++self->projections, .out = call->out};
+    for (uint32_t i = 0; i < what->count; i++) {
+        const matrix_layout *layout = &what->parts[i].weight->layout;
+        uint64_t offset = slice_offset(what->parts[i].weight, what->parts[i].slice);
+        job->has_unchecked |= !qfile_is_checked(self->config.file, offset, layout->bytes);
+        job->matrices[i] = open_matrix(self, layout, offset);
+        if (encoding_is_float(layout->encoding))
+            job->needs_floats = true;
+        else
+            job->needs[form_for(self->kernels->narrow_bits, layout->encoding)] = true;
+    }
+    const cpu_matrix *first = job->matrices;
+    job->input = (matrix_input){call->count, what->coarse_rows, call->count - what->coarse_table_rows,
+                                matrix_column_scales(first->layout, first->data),
+                                .stride = input_stride(first->layout->columns)};
+    cut_bands(job, wanted);
+}
+
+static size_t preparing_tasks(const projection_job *job) {
+    return job->input.tokens > 1 ? job->input.tokens : 0;
+}
+
 void cpu_project(backend *base, const projection *what, const float *in, float *out, uint32_t count) {
     cpu_backend *self = (cpu_backend *)base;
-    const matrix_layout *first = &what->parts[0].weight->layout;
-    assert(what->count > 0);
-    projection_job job = {self, *what, in, .number = ++self->projections};
-    job.out = out;
-    uint32_t stacked = what->output == OUTPUT_GATE ? 1 : what->count;
-    size_t panels = 0, rows = 0, tasks = 0;
-    for (uint32_t i = 0; i < what->count; i++) {
-        const qtensor *weight = what->parts[i].weight;
-        const matrix_layout *layout = &weight->layout;
-        job.has_unchecked |= !qfile_is_checked(self->config.file, weight->offset, weight->bytes);
-        job.matrices[i] = open_matrix(self, weight);
-        if (encoding_is_float(layout->encoding))
-            job.needs_floats = true;
-        else
-            job.needs[form_for(self->kernels->narrow_bits, layout->encoding)] = true;
-        if (i >= stacked) continue;
-        panels += layout->panels;
-        rows += layout->rows;
+    projection_call call = {*what, in, .count = count};
+    projection_job job;
+    call.out = out;
+    plan_job(self, &call, wanted_tasks(self), &job);
+    queue_add(&self->queue, prepare_for_all, preparing_tasks(&job), &job, sizeof job);
+    queue_add(&self->queue, run_bands, job.band_tasks, &job, sizeof job);
+}
+
+/* One phase that does the same for every job of a group. */
+typedef struct {
+    task_function *run;
+    const projection_job *jobs;
+    size_t *ends; /* of each job's tasks */
+} group_phase;
+
+static void run_in_group(const void *context, size_t task, uint32_t thread) {
+    const group_phase *phase = context;
+    size_t job = 0;
+    while (phase->ends[job] <= task)
+        job++;
+    phase->run(&phase->jobs[job], task - (job ? phase->ends[job - 1] : 0), thread);
+}
+
+/* What is left of the memory once the job has taken its part. */
+static input_memory memory_after(const projection_job *job) {
+    input_memory rest = job->memory;
+    rest.floats += job->input.tokens * job->input.stride;
+    for (size_t form = 0; form < TERM_FORMS; form++)
+        rest.runs[form] += DIV_UP(job->matrices[0].layout->columns, RUN_COLUMNS) * term_count(&job->input);
+    return rest;
+}
+
+void cpu_project_group(backend *base, const projection_call *calls, size_t count) {
+    cpu_backend *self = (cpu_backend *)base;
+    projection_job *jobs = arena_alloc(&self->groups, count, sizeof *jobs);
+    group_phase preparing = {prepare_for_all, jobs, arena_alloc(&self->groups, count, sizeof(size_t))};
+    group_phase multiplying = {run_bands, jobs, arena_alloc(&self->groups, count, sizeof(size_t))};
+    size_t rows = 0, bands = 0;
+    for (size_t i = 0; i < count; i++) {
+        plan_job(self, &calls[i], DIV_UP(wanted_tasks(self), count), &jobs[i]);
+        if (i) jobs[i].memory = memory_after(&jobs[i - 1]);
+        preparing.ends[i] = rows += preparing_tasks(&jobs[i]);
+        multiplying.ends[i] = bands += jobs[i].band_tasks;
     }
-    job.out_width = rows;
-    job.input =
-        (matrix_input){count, what->coarse_rows, count - what->coarse_table_rows,
-                       matrix_column_scales(first, job.matrices[0].data), .stride = input_stride(first->columns)};
-    bool is_streamed = term_count(&job.input) <= MAX_STREAMED_TERMS;
-    job.pairs_halves = is_streamed && what->output != OUTPUT_GATE && panels >= wanted_tasks(self) / 2;
-    job.band_panels = BAND_PANELS;
-    while (job.band_panels > (is_streamed ? 1 : 2) &&
-           panels / (job.band_panels << job.pairs_halves) < wanted_tasks(self))
-        job.band_panels /= 2;
-    for (uint32_t i = 0; i < stacked; i++)
-        tasks += task_count(&job, i);
-    if (count > 1) queue_add(&self->queue, prepare_for_all, count, &job, sizeof job);
-    queue_add(&self->queue, run_bands, tasks, &job, sizeof job);
+    queue_add(&self->queue, run_in_group, rows, &preparing, sizeof preparing);
+    queue_add(&self->queue, run_in_group, bands, &multiplying, sizeof multiplying);
 }

@@ -46,6 +46,7 @@ void queue_free(work_queue *queue) {
 
 void queue_add(work_queue *queue, task_function *run, size_t tasks, const void *context, size_t context_bytes) {
     assert(context_bytes <= MAX_CONTEXT_BYTES && tasks <= COUNT_MASK);
+    if (!tasks) return;
     if (queue->count == MAX_PHASES) queue_run(queue);
     queue->phases = must_reserve(queue->phases, &queue->capacity, queue->count + 1, sizeof *queue->phases);
     struct phase *added = &queue->phases[queue->count++];

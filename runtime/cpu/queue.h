@@ -9,7 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { MAX_CONTEXT_BYTES = 512 };
+enum { MAX_CONTEXT_BYTES = 576 };
 
 typedef void task_function(const void *context, size_t task, uint32_t thread);
 

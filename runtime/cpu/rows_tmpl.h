@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-static void normalize(const decoder_shape *shape, const projection *what, const float *restrict row, uint32_t columns,
+static void normalize(const decoder_shape *shape, norm_vectors norm, const float *restrict row, uint32_t columns,
                       float *restrict out) {
     float mean = 0, squares = 0;
     if (shape->norm == NORM_LAYER) {
@@ -18,7 +18,7 @@ static void normalize(const decoder_shape *shape, const projection *what, const 
     for (size_t i = 0; i < columns; i++)
         squares += (row[i] - mean) * (row[i] - mean);
     float factor = 1 / sqrtf(squares / (float)columns + shape->norm_epsilon);
-    const float *gain = what->norm_gain, *bias = what->norm_bias;
+    const float *gain = norm.gain, *bias = norm.bias;
 #pragma omp simd
     for (size_t i = 0; i < columns; i++)
         out[i] = (row[i] - mean) * factor * gain[i];
@@ -46,6 +46,11 @@ static void activate(activation function, float *values, const float *factors, s
         vf result = activated(function, vf_load(values + i));
         vf_store(values + i, factors ? result * vf_load(factors + i) : result);
     }
+}
+
+static void cap(float limit, float *values, size_t count) {
+    for (size_t i = 0; i < count; i += LANES)
+        vf_store(values + i, limit - 2 * limit / (1 + vf_exp(vf_load(values + i) * (2 / limit))));
 }
 
 /* The lanes past the last logit lie so far below the peak that they weigh nothing. */

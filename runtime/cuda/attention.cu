@@ -69,6 +69,12 @@ static DEVICE void score_key(const attention_job &job, const uint8_t *key, const
         scores[r] *= head_scale<Cache>(job, key);
 }
 
+/* `age` is the query's position less the key's, which wraps round for a later key. */
+static DEVICE float finish_score(const attention_job &job, float score, float slope, uint32_t age) {
+    if (age >= job.window) return -INFINITY;
+    return (job.score_cap > 0 ? soft_cap(job.score_cap, score) : score) - slope * (float)age;
+}
+
 /* Takes in a tile's scores, one from each lane, and returns the weight of this lane's position. */
 static DEVICE float weigh(running_row &row, float score) {
     float peak = fmaxf(row.peak, warp_max(score));
@@ -136,8 +142,10 @@ static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, ROWS == 1 ?
     bool has_rows = first_row < all_rows; /* a warp without any still helps to copy */
 
     uint32_t visible = position + (min(block_row + block_rows, all_rows) - 1) / plan.group + 1;
-    uint32_t slice_length = ROUND_UP(DIV_UP(visible, plan.slices), TILE_POSITIONS);
-    uint32_t begin = slice * slice_length, end = min(begin + slice_length, visible);
+    uint32_t earliest_end = position + block_row / plan.group + 1,
+             hidden = earliest_end - min(earliest_end, job.window);
+    uint32_t slice_length = ROUND_UP(DIV_UP(visible - hidden, plan.slices), TILE_POSITIONS);
+    uint32_t begin = hidden + slice * slice_length, end = min(begin + slice_length, visible);
 
     uint8_t *keys = shared_memory(), *values = keys + TILE_POSITIONS * plan.pitch;
     float *mine =
@@ -147,16 +155,19 @@ static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, ROWS == 1 ?
     request_tile(plan, kv_head, begin, end, keys);
 
     running_row rows[ROWS];
-    uint32_t limits[ROWS];
+    uint32_t own_positions[ROWS];
+    float slopes[ROWS];
 #pragma unroll
     for (uint32_t r = 0; r < ROWS; r++) {
         uint32_t row = min(first_row + r, all_rows - 1), token = row / plan.group;
-        const float *query = projected_head(job, token, kv_head * plan.group + row % plan.group);
+        uint32_t head = kv_head * plan.group + row % plan.group;
+        const float *query = projected_head(job, token, head);
 #pragma unroll 1
         for (uint32_t i = lane_index(); i < size; i += LANES)
             queries[r * size + i] = i < job.head_size ? query[i] * job.scale : 0;
         rows[r] = {-INFINITY, 0, {}};
-        limits[r] = position + token + 1;
+        own_positions[r] = position + token;
+        slopes[r] = job.slopes[head];
     }
 
     /* Each tile is copied while the other is in use. A barrier both publishes one and frees the other. */
@@ -171,7 +182,7 @@ static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, ROWS == 1 ?
 #pragma unroll
             for (uint32_t r = 0; r < ROWS; r++)
                 weights[lane_index()].rows[r] =
-                    weigh(rows[r], first + lane_index() < limits[r] ? scores[r] : -INFINITY);
+                    weigh(rows[r], finish_score(job, scores[r], slopes[r], own_positions[r] - (first + lane_index())));
         }
         await_copies<0>();
         __syncthreads();
@@ -225,7 +236,7 @@ static attention_launch plan_with(const cuda_queue *queue, const attention_job &
 
     uint32_t row_blocks = DIV_UP(row_warps, warps);
     uint32_t wanted = WANTED_BLOCKS * queue->multiprocessors / (row_blocks * job.kv_heads);
-    uint32_t most = std::min<uint32_t>(MAX_ATTENTION_SLICES, DIV_UP(job.capacity, TILE_POSITIONS));
+    uint32_t most = std::min<uint32_t>(MAX_ATTENTION_SLICES, DIV_UP(MIN_OF(job.capacity, job.window), TILE_POSITIONS));
     uint32_t slices = tuned_or(queue->tuning.slices, std::clamp(wanted, 1U, most));
     return {{job, group, slices, pitch},
             {dim3(row_blocks, job.kv_heads, slices), warps, tile_bytes + warps * warp_bytes},

@@ -20,7 +20,7 @@ typedef struct {
     backend_config config;
     gpu device;
     gpu_weights weights;
-    gpu_buffer batch, rope_frequencies, partials;
+    gpu_buffer batch, ropes, slopes, shares, partials;
     gpu_buffer *caches;
     gpu_buffer *allocations;
     size_t allocation_count, allocation_capacity;
@@ -80,30 +80,43 @@ static void cuda_begin(backend *self, const token_batch *batch) {
 static void cuda_embed(backend *self, const qtensor *tokens, const qtensor *positions, float *out) {
     cuda_backend *cuda = cuda_of(self);
     if (cuda->failed) return;
-    embed_job job = {.batch = cuda->batch.data, .tokens = cuda->tokens, .sequences = cuda->sequences};
-    job.token_table = weights_matrix(&cuda->weights, tokens);
-    if (positions) job.position_table = weights_matrix(&cuda->weights, positions);
+    embed_job job = {.batch = cuda->batch.data,
+                     .tokens = cuda->tokens,
+                     .sequences = cuda->sequences,
+                     .width = (tokens ? tokens : positions)->layout.columns,
+                     .first_position_row = cuda->config.shape->first_position_row,
+                     .token_scale = cuda->config.shape->embedding_scale};
+    if (tokens) job.token_table = weights_matrix(&cuda->weights, tokens, 0);
+    if (positions) job.position_table = weights_matrix(&cuda->weights, positions, 0);
     job.out = out;
     record(cuda, cuda_ok(launch_embed(&cuda->device.queue, &job), "embedding", &cuda->error));
+}
+
+static projection_input describe_rows(const decoder_shape *shape, norm_vectors norm, const float *rows, uint32_t tokens,
+                                      uint32_t columns) {
+    uintptr_t addresses = (uintptr_t)rows | (uintptr_t)norm.gain | (uintptr_t)norm.bias;
+    return (projection_input){.rows = rows,
+                              .gain = norm.gain,
+                              .bias = norm.bias,
+                              .tokens = tokens,
+                              .columns = columns,
+                              .norm = shape->norm,
+                              .square_weight = 1 / (float)columns,
+                              .epsilon = shape->norm_epsilon,
+                              .aligned = (addresses | columns * sizeof(float)) % sizeof(float[QUAD_COLUMNS]) == 0};
 }
 
 /* Column scales pass as the gain of a norm that divides by 1, so the kernels need no path for them. */
 static projection_input describe_input(const cuda_backend *cuda, const projection *what, const float *rows,
                                        uint32_t tokens) {
-    const decoder_shape *shape = cuda->config.shape;
-    device_matrix first = weights_matrix(&cuda->weights, what->parts[0].weight);
-    const float *gain = what->norm_gain ? what->norm_gain : matrix_column_scales(&first.layout, first.data);
-    uint32_t columns = first.layout.columns;
-    uintptr_t addresses = (uintptr_t)rows | (uintptr_t)gain | (uintptr_t)what->norm_bias;
-    return (projection_input){.rows = rows,
-                              .gain = gain,
-                              .bias = what->norm_bias,
-                              .tokens = tokens,
-                              .columns = columns,
-                              .norm = what->norm_gain ? shape->norm : NORM_RMS,
-                              .square_weight = what->norm_gain ? 1 / (float)columns : 0,
-                              .epsilon = what->norm_gain ? shape->norm_epsilon : 1,
-                              .aligned = (addresses | columns * sizeof(float)) % sizeof(float[QUAD_COLUMNS]) == 0};
+    device_matrix first = weights_matrix(&cuda->weights, what->parts[0].weight, what->parts[0].slice);
+    projection_input in = describe_rows(cuda->config.shape, what->norm, rows, tokens, first.layout.columns);
+    if (in.gain) return in;
+    in.gain = matrix_column_scales(&first.layout, first.data);
+    in.norm = NORM_RMS;
+    in.square_weight = 0;
+    in.epsilon = 1;
+    return in;
 }
 
 /* Without cuBLAS the fused kernel serves every batch: as accurately, but more slowly, which the description says. */
@@ -122,20 +135,42 @@ static bool takes_blas(cuda_backend *cuda, uint32_t tokens) {
 static void cuda_project(backend *self, const projection *what, const float *in, float *out, uint32_t count) {
     cuda_backend *cuda = cuda_of(self);
     if (cuda->failed) return;
+    const decoder_shape *shape = cuda->config.shape;
     projection_job job = {.in = describe_input(cuda, what, in, count),
-                          .out = {.mode = what->output, .function = cuda->config.shape->activation},
+                          .out = {.mode = what->output, .function = shape->activation, .cap = shape->logit_cap},
                           .count = what->count};
     job.out.rows = out;
     for (uint32_t i = 0; i < what->count; i++) {
         const qtensor *weight = what->parts[i].weight;
         uint32_t first_output = what->output == OUTPUT_GATE ? 0 : job.out.width;
-        job.parts[i] = (projection_part){weights_matrix(&cuda->weights, weight), what->parts[i].bias, first_output};
+        job.parts[i] = (projection_part){weights_matrix(&cuda->weights, weight, what->parts[i].slice),
+                                         what->parts[i].bias, first_output};
         job.out.width = first_output + weight->layout.rows;
     }
     if (takes_blas(cuda, count))
         record(cuda, blas_project(cuda->blas, &job, &cuda->error));
     else
         record(cuda, cuda_ok(launch_fused_projection(&cuda->device.queue, &job), "projecting", &cuda->error));
+}
+
+static void cuda_normalize(backend *self, norm_vectors norm, const float *in, float *out, uint32_t count) {
+    cuda_backend *cuda = cuda_of(self);
+    if (cuda->failed) return;
+    normalize_job job = {.in = describe_rows(cuda->config.shape, norm, in, count, cuda->config.shape->width)};
+    job.out = out;
+    record(cuda, cuda_ok(launch_normalize(&cuda->device.queue, &job), "normalizing", &cuda->error));
+}
+
+static void cuda_blend(backend *self, const row_blend *how, const float *in, float *out) {
+    cuda_backend *cuda = cuda_of(self);
+    size_t bytes = (size_t)how->count * how->terms * sizeof *how->shares;
+    if (!cuda->failed) record(cuda, gpu_reserve(&cuda->device, &cuda->shares, bytes, "routing", &cuda->error));
+    copy(cuda, cuda->shares.data, how->shares, bytes, cudaMemcpyHostToDevice);
+    if (cuda->failed) return;
+    blend_job job = {*how, cuda->config.shape->width, .in = in};
+    job.how.shares = cuda->shares.data;
+    job.out = out;
+    record(cuda, cuda_ok(launch_blend(&cuda->device.queue, &job), "routing", &cuda->error));
 }
 
 static uint32_t head_bytes(const backend_config *config) {
@@ -183,7 +218,7 @@ static bool run_attention(cuda_backend *cuda, gpu_buffer *cache, attention_job *
            cuda_ok(launch_attention(queue, job), "attending", err);
 }
 
-static void cuda_attend(backend *self, uint32_t first_cache, float *qkv, float *out) {
+static void cuda_attend(backend *self, const attention_form *form, uint32_t first_cache, float *qkv, float *out) {
     cuda_backend *cuda = cuda_of(self);
     const decoder_shape *shape = cuda->config.shape;
     attention_job job = {.batch = cuda->batch.data,
@@ -193,9 +228,15 @@ static void cuda_attend(backend *self, uint32_t first_cache, float *qkv, float *
                          .head_size = shape->head_size,
                          .padded_head_size = ROUND_UP(shape->head_size, HEAD_ALIGNMENT),
                          .head_bytes = head_bytes(&cuda->config),
-                         .rope_pairs = shape->rope_pairs,
-                         .rope_frequencies = cuda->rope_frequencies.data,
+                         .rope_pairs = form->rope == NO_ROPE ? 0 : shape->rope_pairs,
+                         .rope = form->rope == NO_ROPE ? NULL : (const rope_table *)cuda->ropes.data + form->rope,
+                         .head_norms = {describe_rows(shape, form->query_norm, NULL, 1, shape->head_size),
+                                        describe_rows(shape, form->key_norm, NULL, 1, shape->head_size)},
+                         .norms_follow_rope = shape->head_norms_follow_rope,
                          .scale = shape->attention_scale,
+                         .score_cap = shape->score_cap,
+                         .window = form->window ? form->window : MAX_CONTEXT,
+                         .slopes = cuda->slopes.data,
                          .kind = cuda->config.cache};
     for (size_t sequence = 0; sequence < cuda->sequences && !cuda->failed; sequence++) {
         job.qkv = qkv + sequence * job.tokens * decoder_qkv_width(shape);
@@ -221,7 +262,9 @@ static void cuda_destroy(backend *self) {
     for (uint32_t layer = 0; layer < cuda->config.shape->layers; layer++)
         gpu_release(device, &cuda->caches[layer]);
     gpu_release(device, &cuda->partials);
-    gpu_release(device, &cuda->rope_frequencies);
+    gpu_release(device, &cuda->shares);
+    gpu_release(device, &cuda->slopes);
+    gpu_release(device, &cuda->ropes);
     gpu_release(device, &cuda->batch);
     gpu_release(device, &cuda->weights.memory);
     gpu_close(device);
@@ -237,20 +280,31 @@ static const backend_ops cuda_ops = {
     .begin = cuda_begin,
     .embed = cuda_embed,
     .project = cuda_project,
+    .project_group = project_in_turn,
     .attend = cuda_attend,
+    .normalize = cuda_normalize,
+    .blend = cuda_blend,
     .copy_cache = cuda_copy_cache,
     .finish = cuda_finish,
     .destroy = cuda_destroy,
 };
 
+static bool place_table(gpu *device, gpu_buffer *memory, const void *table, size_t bytes, qerror *err) {
+    return gpu_reserve(device, memory, bytes, "attention", err) &&
+           gpu_copy(device, memory->data, table, bytes, cudaMemcpyHostToDevice, err);
+}
+
 static bool start(cuda_backend *cuda, qerror *err) {
     gpu *device = &cuda->device;
-    const float *frequencies = cuda->config.shape->rope_frequencies;
-    size_t frequency_bytes = cuda->config.shape->rope_pairs * sizeof *frequencies;
-    return gpu_open(device, err) && weights_upload(&cuda->weights, device, cuda->config.file, err) &&
+    const decoder_shape *shape = cuda->config.shape;
+    float slopes[MAX_HEADS];
+    for (uint32_t head = 0; head < shape->heads; head++)
+        slopes[head] = decoder_alibi_slope(shape, head);
+    return gpu_open(device, err) &&
+           weights_upload(&cuda->weights, device, cuda->config.file, cuda->config.idle_tensors, err) &&
            gpu_reserve(device, &cuda->batch, sizeof(device_batch), "a batch", err) &&
-           gpu_reserve(device, &cuda->rope_frequencies, frequency_bytes, "RoPE", err) &&
-           gpu_copy(device, cuda->rope_frequencies.data, frequencies, frequency_bytes, cudaMemcpyHostToDevice, err);
+           place_table(device, &cuda->ropes, shape->ropes, sizeof shape->ropes, err) &&
+           place_table(device, &cuda->slopes, slopes, shape->heads * sizeof *slopes, err);
 }
 
 backend *cuda_backend_open(const backend_config *config, qerror *err) {

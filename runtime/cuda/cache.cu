@@ -1,5 +1,6 @@
-/* RoPE, and the way into the cache: a warp for each head of each token. */
+/* The heads' norms, RoPE, and the way into the cache: a warp for each head of each token. */
 #include "runtime/cuda/cache.cuh"
+#include "runtime/cuda/projection.cuh"
 
 #include <float.h>
 
@@ -17,18 +18,29 @@ static DEVICE float store_scale(const attention_job &job, const float *values, u
     return scale < FLT_MIN ? 0 : 1 / scale;
 }
 
+static DEVICE void normalize_head(const projection_input &norm, float *values) {
+    __syncwarp();
+    normalize_row(norm, values, false, values);
+    __syncwarp();
+}
+
+static DEVICE void turn_head(const attention_job &job, const projection_input &norm, uint32_t position, float *values) {
+    if (norm.gain && !job.norms_follow_rope) normalize_head(norm, values);
+    for (uint32_t i = lane_index(); i < job.rope_pairs; i += LANES) {
+        float sine, cosine, x = values[i] * job.rope->gain, y = values[i + job.rope_pairs] * job.rope->gain;
+        sincosf((float)position * job.rope->frequencies[i], &sine, &cosine);
+        values[i] = x * cosine - y * sine;
+        values[i + job.rope_pairs] = y * cosine + x * sine;
+    }
+    if (norm.gain && job.norms_follow_rope) normalize_head(norm, values);
+}
+
 template <typename Cache> static __global__ void cache_append(KERNEL_ARGUMENT(attention_job) job) {
     uint32_t token = blockIdx.y, head = blockIdx.x * warp_count() + warp_index();
     if (head >= job.heads + 2 * job.kv_heads) return;
     uint32_t position = job.batch->position + token;
-    uint32_t pairs = head < job.heads + job.kv_heads ? job.rope_pairs : 0;
     float *values = projected_head(job, token, head);
-    for (uint32_t i = lane_index(); i < pairs; i += LANES) {
-        float sine, cosine, x = values[i], y = values[i + pairs];
-        sincosf((float)position * job.rope_frequencies[i], &sine, &cosine);
-        values[i] = x * cosine - y * sine;
-        values[i + pairs] = y * cosine + x * sine;
-    }
+    if (head < job.heads + job.kv_heads) turn_head(job, job.head_norms[head >= job.heads], position, values);
     if (head < job.heads) return;
     __syncwarp();
     uint8_t *cached = cached_head(job, position, head - job.heads);

@@ -62,6 +62,10 @@ DEVICE float dot_quads(float4 a, float4 b, float sum) {
     return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
+DEVICE float soft_cap(float limit, float x) {
+    return limit * tanhf(x / limit);
+}
+
 DEVICE float warp_sum(float value) {
     for (int distance = LANES / 2; distance; distance /= 2)
         value += __shfl_xor_sync(ALL_LANES, value, distance);

@@ -3,27 +3,29 @@
 
 constexpr uint32_t EMBED_WARPS = 4;
 
-static DEVICE void add_row(float (&sums)[OCTET_COLUMNS], const device_matrix &table, uint32_t row, uint32_t column) {
+static DEVICE void add_row(float (&sums)[OCTET_COLUMNS], const device_matrix &table, uint32_t row, uint32_t column,
+                           float scale) {
+    if (!table.data) return;
     octet_values values = decode_octets(table, row & ~1U, column);
 #pragma unroll
     for (uint32_t i = 0; i < OCTET_COLUMNS; i++)
-        sums[i] += row % 2 ? values.rows[1][i] : values.rows[0][i];
+        sums[i] += scale * (row % 2 ? values.rows[1][i] : values.rows[0][i]);
 }
 
 static __global__ void embed(KERNEL_ARGUMENT(embed_job) job) {
-    uint32_t token = blockIdx.y, width = job.token_table.layout.columns;
+    uint32_t token = blockIdx.y, width = job.width;
     uint32_t column = (blockIdx.x * blockDim.x + threadIdx.x) * OCTET_COLUMNS;
     if (column >= width) return;
 
     float sums[OCTET_COLUMNS] = {};
-    add_row(sums, job.token_table, (uint32_t)job.batch->tokens[token], column);
-    if (job.position_table.data) add_row(sums, job.position_table, job.batch->position + token % job.tokens, column);
+    add_row(sums, job.token_table, (uint32_t)job.batch->tokens[token], column, job.token_scale);
+    add_row(sums, job.position_table, job.first_position_row + job.batch->position + token % job.tokens, column, 1);
 #pragma unroll
     for (uint32_t i = 0; i < OCTET_COLUMNS; i++)
         if (column + i < width) job.out[(size_t)token * width + column + i] = sums[i];
 }
 
 cudaError_t launch_embed(const cuda_queue *queue, const embed_job *job) {
-    uint32_t blocks = DIV_UP(job->token_table.layout.columns, EMBED_WARPS * LANES * OCTET_COLUMNS);
+    uint32_t blocks = DIV_UP(job->width, EMBED_WARPS * LANES * OCTET_COLUMNS);
     return launch(queue, embed, {dim3(blocks, job->tokens * job->sequences), EMBED_WARPS, 0}, *job);
 }

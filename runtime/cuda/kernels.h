@@ -42,7 +42,9 @@ typedef struct {
 typedef struct {
     const device_batch *batch;
     uint32_t tokens, sequences;                /* the tokens of each */
-    device_matrix token_table, position_table; /* the second has no data if the model has none */
+    device_matrix token_table, position_table; /* one of them may have no data */
+    uint32_t width, first_position_row;
+    float token_scale;
     float *out;
 } embed_job;
 
@@ -64,6 +66,7 @@ typedef struct {
     uint32_t width;
     output_mode mode;
     activation function;
+    float cap;
 } projection_output;
 
 typedef struct {
@@ -115,6 +118,23 @@ cudaError_t launch_narrow(const cuda_queue *queue, const narrow_job *job);
 cudaError_t launch_unpack(const cuda_queue *queue, const unpack_job *job);
 cudaError_t launch_deliver(const cuda_queue *queue, const deliver_job *job);
 
+/* rows.cu: the back end's normalize() and blend(). */
+
+typedef struct {
+    projection_input in;
+    float *out;
+} normalize_job;
+
+typedef struct {
+    row_blend how; /* with its shares on the device */
+    uint32_t width;
+    const float *in;
+    float *out;
+} blend_job;
+
+cudaError_t launch_normalize(const cuda_queue *queue, const normalize_job *job);
+cudaError_t launch_blend(const cuda_queue *queue, const blend_job *job);
+
 /* cache.cu and attention.cu */
 
 enum { HEAD_ALIGNMENT = 8, HEAD_BYTE_ALIGNMENT = 16 };
@@ -125,8 +145,12 @@ typedef struct {
     uint32_t padded_head_size; /* a multiple of HEAD_ALIGNMENT */
     uint32_t head_bytes;       /* in the cache, with the scale that follows under CACHE_INT8; a multiple of 16 */
     uint32_t rope_pairs;
-    const float *rope_frequencies;
-    float scale;
+    const rope_table *rope;
+    projection_input head_norms[2]; /* of queries and of keys, without their rows */
+    bool norms_follow_rope;
+    float scale, score_cap;
+    uint32_t window;     /* MAX_CONTEXT for none */
+    const float *slopes; /* of ALiBi, for each head */
     float *qkv, *out;
     void *cache; /* [capacity][keys, values][kv_heads][head_bytes] */
     cache_kind kind;
@@ -134,7 +158,7 @@ typedef struct {
     float *partials; /* attention_partial_bytes() of scratch */
 } attention_job;
 
-/* Turns the queries in place, and adds the turned keys and the values to the cache. */
+/* Norms and turns the queries in place, and adds the turned keys and the values to the cache. */
 cudaError_t launch_cache_append(const cuda_queue *queue, const attention_job *job);
 
 size_t attention_partial_bytes(const cuda_queue *queue, const attention_job *job);

@@ -39,6 +39,14 @@ DEVICE row_moments measure_row(const projection_input &in, const float *row) {
     return {mean, norm_factor(in, warp_sum(squares))};
 }
 
+/* By a whole warp. `out` may be `row`. */
+DEVICE void normalize_row(const projection_input &in, const float *row, bool adds, float *out) {
+    row_moments moments = measure_row(in, row);
+    for (uint32_t i = lane_index(); i < in.columns; i += LANES)
+        out[i] =
+            (row[i] - moments.mean) * moments.factor * in.gain[i] + (in.bias ? in.bias[i] : 0) + (adds ? out[i] : 0);
+}
+
 DEVICE float4 multiply_quads(float4 a, float4 b) {
     return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
 }
@@ -64,6 +72,7 @@ DEVICE float activate(activation function, float x) {
 DEVICE float combine(const projection_output &out, float earlier, float y) {
     if (out.mode == OUTPUT_STORE) return y;
     if (out.mode == OUTPUT_ADD) return earlier + y;
+    if (out.mode == OUTPUT_CAP) return soft_cap(out.cap, y);
     float activated = activate(out.function, out.mode == OUTPUT_GATE ? earlier : y);
     return out.mode == OUTPUT_GATE ? activated * y : activated;
 }

@@ -47,9 +47,10 @@ static int reader_count(size_t bytes) {
     return (int)MIN_OF(DIV_UP(bytes, PIECE_BYTES), (size_t)MIN_OF(omp_get_max_threads(), MAX_READERS));
 }
 
-bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, qerror *err) {
+bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, size_t idle_tensors, qerror *err) {
     size_t count;
     const qtensor *tensors = qfile_tensors(file, &count);
+    count -= idle_tensors;
     size_t bytes = count ? tensors[count - 1].offset + tensors[count - 1].bytes - tensors[0].offset : 0;
     if (!bytes) return true;
     weights->file_offset = tensors[0].offset;
@@ -64,9 +65,9 @@ bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, qerror
     return !work.failed;
 }
 
-device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor) {
+device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor, uint32_t slice) {
     return (device_matrix){
-        .data = (const uint8_t *)weights->memory.data + (tensor->offset - weights->file_offset),
+        .data = (const uint8_t *)weights->memory.data + (slice_offset(tensor, slice) - weights->file_offset),
         .layout = tensor->layout,
         .group_reciprocal = DIV_UP((uint64_t)1 << GROUP_RECIPROCAL_BITS, tensor->layout.group_blocks),
     };

@@ -8,7 +8,8 @@ typedef struct {
     uint64_t file_offset; /* of its first byte */
 } gpu_weights;
 
-/* Checks and copies every tensor, and returns when they have arrived. The caller releases `memory`, on failure too. */
-bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, qerror *err);
+/* Checks and copies every tensor but the idle ones, and returns when they have arrived. The caller releases `memory`,
+ * on failure too. */
+bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, size_t idle_tensors, qerror *err);
 
-device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor);
+device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor, uint32_t slice);

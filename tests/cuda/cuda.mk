@@ -68,6 +68,7 @@ gpu-bundle: $(if $(NVCC),$(PROGRAMS) $(GPU_PROGRAMS))
 	install -s $^ $(BUNDLE)/bin
 	ldd $^ | awk '$$2 == "=>" { print $$3 }' | sort -u | grep -Ev '$(GLIBC_LIBRARIES)' | xargs cp -L -t $(BUNDLE)/lib
 	cp $(BUNDLE_SCRIPTS) $(BUNDLE)
+	cp -r --parents tests/data/families tests/data/logits $(BUNDLE)
 	(git describe --always --dirty 2>/dev/null || echo unknown) > $(BUNDLE)/COMMIT
 	@bytes=$$(du -sb $(BUNDLE) | cut -f1); echo "$(BUNDLE) holds $$((bytes / 1000000)) MB."; \
 		[ $$bytes -lt $(BUNDLE_MAX_BYTES) ] || { echo "That is too much to carry to a GPU host." >&2; exit 1; }

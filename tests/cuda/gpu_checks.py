@@ -87,7 +87,13 @@ class Run:
             seconds = max(round(self.deadline - time.monotonic()) - 3, 1)
             try:
                 subprocess.run(
-                    command, stdout=output, stderr=output, env=self.environment(), timeout=seconds, check=True
+                    command,
+                    cwd=BUNDLE,
+                    stdout=output,
+                    stderr=output,
+                    env=self.environment(),
+                    timeout=seconds,
+                    check=True,
                 )
             finally:
                 fields.update(passed=log.read_text(errors="replace").count("[       OK ]"), log=log.name)

@@ -164,6 +164,11 @@ TEST(embedding_takes_every_encoding) {
     check_every_embedding(cuda_backend_open);
 }
 
+TEST(rows_are_normalized_and_blended) {
+    use_variant(REVERSED, "");
+    check_row_operations(cuda_backend_open);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(fused_kernel_takes_every_encoding),
@@ -179,6 +184,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(attention_keeps_its_cache_as_it_grows),
         cmocka_unit_test(attention_takes_empty_slices_and_the_largest_tiles),
         cmocka_unit_test(embedding_takes_every_encoding),
+        cmocka_unit_test(rows_are_normalized_and_blended),
     };
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

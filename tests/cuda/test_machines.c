@@ -26,7 +26,7 @@ static bool run_operations(backend *cuda, const qfile *file, uint32_t position, 
     ops->begin(cuda, &(token_batch){(const int32_t[TOKENS]){0}, TOKENS, position, 1});
     ops->embed(cuda, what.parts[0].weight, NULL, a);
     ops->project(cuda, &what, a, b, TOKENS);
-    ops->attend(cuda, 0, b, a);
+    ops->attend(cuda, &(attention_form){.rope = NO_ROPE}, 0, b, a);
     ops->project(cuda, &what, a, b, 1);
     ops->download(cuda, result, b, WIDTH);
     return ops->finish(cuda, err);

@@ -30,12 +30,12 @@ static void begin(const bench *self, uint32_t position, uint32_t count) {
 
 /* Returns the bytes of the weights. */
 static uint64_t project(const bench *self, const decoder_stage *stage, output_mode output) {
-    projection what = {.norm_gain = stage->norm.weight ? self->gain : NULL, .count = stage->linear.count};
+    projection what = {.norm.gain = stage->norm.weight ? self->gain : NULL, .count = stage->linear.count};
     what.output = output;
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < what.count; i++) {
-        what.parts[i].weight = stage->linear.parts[i].weight;
-        bytes += what.parts[i].weight->bytes;
+        what.parts[i] = (linear_part){stage->linear.parts[i].weight, NULL, stage->linear.parts[i].slice};
+        bytes += what.parts[i].weight->layout.bytes;
     }
     self->device->ops->project(self->device, &what, self->in, self->out, self->tokens);
     return bytes;
@@ -46,7 +46,7 @@ static uint64_t run_once(const bench *self, int work, uint32_t layer) {
     const decoder_shape *shape = &self->network->shape;
     if (work == WORK_HEAD) return project(self, &self->network->head, OUTPUT_STORE);
     if (work == WORK_ATTENTION) {
-        self->device->ops->attend(self->device, layer, self->in, self->out);
+        self->device->ops->attend(self->device, &(attention_form){.rope = 0}, layer, self->in, self->out);
         return sizeof(uint16_t) * 2 * shape->kv_heads * shape->head_size * (self->depth + self->tokens);
     }
     bool gated = work == STAGE_MLP_IN && shape->gated_mlp;
@@ -97,6 +97,7 @@ static uint32_t number(const char *text) {
 }
 
 static bool time_all(bench *self, char **sizes, uint32_t batch, qerror *err) {
+    if (self->network->shape.experts) return fail(err, "expected a model without experts");
     if (batch > self->device->max_batch) return fail(err, "a batch is at most %" PRIu32, self->device->max_batch);
     bool ok = prepare(self, batch, err);
     cJSON *report = must(cJSON_CreateObject());
@@ -106,7 +107,8 @@ static bool time_all(bench *self, char **sizes, uint32_t batch, qerror *err) {
         self->tokens = number(sizes[i]);
         begin(self, self->depth, self->tokens);
         for (int work = 0; ok && work < WORK_KINDS; work++)
-            ok = work == WORK_EMBEDDING || time_work(self, work, microseconds, i ? NULL : gb_s, err);
+            ok = work == WORK_EMBEDDING || work == WORK_ROUTING ||
+                 time_work(self, work, microseconds, i ? NULL : gb_s, err);
     }
     cJSON_AddStringToObject(report, "device", self->device->description);
     (ok ? json_print_and_delete : cJSON_Delete)(report);

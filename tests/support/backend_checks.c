@@ -116,7 +116,7 @@ static double *bound_projection(rig *both, const projection *what, const float *
     float *weights = arena_alloc(&both->memory, columns, sizeof *weights);
     bounded *y = arena_alloc(&both->memory, rows * tokens, sizeof *y), *next = y;
     for (size_t t = 0; t < tokens; t++)
-        reference_normalize(&both->shape, what, in + t * columns, x + t * columns);
+        reference_normalize(&both->shape, what->norm, in + t * columns, columns, x + t * columns);
     for (uint32_t part = 0; part < what->count; part++) {
         const qtensor *matrix = what->parts[part].weight;
         for (uint32_t row = 0; row < matrix->layout.rows; row++) {
@@ -168,6 +168,7 @@ static projection_run prepare_projection(rig *both, backend_opener *open, const 
                             .context = test->tokens,
                             .norm = test->norm,
                             .norm_epsilon = 0.05F,
+                            .logit_cap = 0.7F,
                             .activation = test->activation}};
     rig_open(both, open, matrices, parts, CACHE_F16);
     assert_true(test->tokens <= both->tested->max_batch);
@@ -182,9 +183,9 @@ static projection_run prepare_projection(rig *both, backend_opener *open, const 
         run.tested.parts[i].weight = run.reference.parts[i].weight = rig_tensor(both, i);
         if (test->has_bias) add_vector(both, test->rows[i], 0, &run.tested.parts[i].bias, &run.reference.parts[i].bias);
     }
-    if (test->has_norm) add_vector(both, test->columns, 1, &run.tested.norm_gain, &run.reference.norm_gain);
+    if (test->has_norm) add_vector(both, test->columns, 1, &run.tested.norm.gain, &run.reference.norm.gain);
     if (test->has_norm && test->norm == NORM_LAYER)
-        add_vector(both, test->columns, 0, &run.tested.norm_bias, &run.reference.norm_bias);
+        add_vector(both, test->columns, 0, &run.tested.norm.bias, &run.reference.norm.bias);
     run.in = twin_random(both, (size_t)test->tokens * test->columns, 0.2F, 1);
     run.out = twin_random(both, test->tokens * run.width, 0, 1);
     return run;
@@ -249,6 +250,7 @@ void check_every_fusion(backend_opener *open, const uint32_t *token_counts) {
          .has_bias = true},
         {{e[3]}, {33}, 130, .output = OUTPUT_ACTIVATE, .activation = ACTIVATION_GELU, .outlier = 900},
         {{e[1]}, {33}, 130, .output = OUTPUT_ACTIVATE, .activation = ACTIVATION_RELU},
+        {{e[0]}, {33}, 130, .output = OUTPUT_CAP, .has_norm = true},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         for (const uint32_t *tokens = token_counts; *tokens; tokens++) {
@@ -293,20 +295,31 @@ void check_attention(backend_opener *open, const attention_case *test) {
                           .kv_heads = test->kv_heads,
                           .head_size = test->head_size,
                           .rope_pairs = test->rope_pairs,
+                          .rope_count = 2,
+                          .ropes[1].gain = 1,
+                          .norm_epsilon = 0.05F,
+                          .score_cap = test->score_cap,
+                          .alibi = test->alibi,
+                          .head_norms_follow_rope = test->norms_follow_rope,
                           .attention_scale = 2 / sqrtf((float)test->head_size)}};
     for (size_t i = 0; i < test->rope_pairs; i++)
-        both.shape.rope_frequencies[i] = powf(1000, -(float)i / (float)test->rope_pairs);
+        both.shape.ropes[1].frequencies[i] = powf(1000, -(float)i / (float)test->rope_pairs);
     for (size_t b = 0; b < COUNT_OF(test->batches); b++)
         both.shape.context = MAX_OF(both.shape.context, test->batches[b].position + test->batches[b].count);
     rig_open(&both, open, &(matrix_request){sample_encodings[0], 1, width}, 1, test->cache);
+    attention_form tested = {test->window, .rope = test->rope_pairs ? 1 : NO_ROPE}, reference = tested;
+    if (test->has_norms) {
+        add_vector(&both, test->head_size, 1, &tested.query_norm.gain, &reference.query_norm.gain);
+        add_vector(&both, test->head_size, 1, &tested.key_norm.gain, &reference.key_norm.gain);
+    }
     for (size_t b = 0; b < COUNT_OF(test->batches) && test->batches[b].count; b++) {
         uint32_t position = test->batches[b].position, count = test->batches[b].count;
         begin_batch(&both, position, count, sequences);
         for (uint32_t layer = 0; layer < both.shape.layers; layer += sequences) {
             twin qkv = twin_random(&both, (size_t)count * sequences * decoder_qkv_width(&both.shape), 0, 1);
             twin out = twin_random(&both, (size_t)count * sequences * width, 0, 1);
-            both.tested->ops->attend(both.tested, layer, qkv.tested, out.tested);
-            both.reference->ops->attend(both.reference, layer, qkv.reference, out.reference);
+            both.tested->ops->attend(both.tested, &tested, layer, qkv.tested, out.tested);
+            both.reference->ops->attend(both.reference, &reference, layer, qkv.reference, out.reference);
             /* Values reach 3.5 and scores about 8; a 16-bit cache rounds both by up to 2^-11. */
             twin_compare(&both, out, NULL, test->cache == CACHE_F16 ? 0x1p-7 : 0x1p-14,
                          arena_format(&both.memory, "%u heads on %u of size %u, cache %d, %u tokens at %u", test->heads,
@@ -326,6 +339,11 @@ void check_every_attention(backend_opener *open) {
         {21, 1, 2, 1, CACHE_F16, .batches = {{0, 5}, {5, 1}}},
         {2, 2, 1, 0, CACHE_F32, .batches = {{0, 5}, {5, 1}}},
         {4, 2, 20, 10, CACHE_F32, .batches = {{0, 7}, {7, 1}}, .sequences = 3},
+        {4, 2, 20, 6, CACHE_F32, .batches = {{0, 70}, {70, 1}, {40, 3}}, .window = 9, .has_norms = true,
+         .score_cap = 2},
+        {2, 1, 40, 20, CACHE_F32, .batches = {{0, 5}, {5, 1}}, .window = 1, .has_norms = true,
+         .norms_follow_rope = true},
+        {6, 3, 8, 0, CACHE_F32, .batches = {{0, 67}, {67, 1}}, .alibi = true},
         /* Without RoPE, whose last bit could tip a rounding. */
         {4, 2, 64, 0, CACHE_INT8, .batches = {{0, 67}, {67, 1}, {30, 2}}},
         {3, 1, 21, 0, CACHE_INT8, .batches = {{0, 20}, {20, 1}}, .sequences = 2},
@@ -344,17 +362,56 @@ void check_every_embedding(backend_opener *open) {
                               .heads = 1,
                               .kv_heads = 1,
                               .head_size = 2,
-                              .context = 40}};
-        const matrix_request tables[] = {{sample_encodings[e], ROWS, WIDTH}, {sample_encodings[e / 2], 40, WIDTH}};
+                              .context = 40,
+                              .embedding_scale = 0.5F,
+                              .first_position_row = 2}};
+        const matrix_request tables[] = {{sample_encodings[e], ROWS, WIDTH}, {sample_encodings[e / 2], 42, WIDTH}};
         rig_open(&both, open, tables, 2, CACHE_F16);
         for (uint32_t position = 0; position < 40; position += TOKENS) {
             const qtensor *positions = position % 2 ? rig_tensor(&both, 1) : NULL;
+            const qtensor *tokens = position == TOKENS ? NULL : rig_tensor(&both, 0);
             twin out = twin_random(&both, TOKENS * WIDTH, 0, 1);
             begin_batch(&both, position, position % 3 ? TOKENS : 1, position % 3 ? 1 : TOKENS);
-            both.tested->ops->embed(both.tested, rig_tensor(&both, 0), positions, out.tested);
-            both.reference->ops->embed(both.reference, rig_tensor(&both, 0), positions, out.reference);
+            both.tested->ops->embed(both.tested, tokens, positions, out.tested);
+            both.reference->ops->embed(both.reference, tokens, positions, out.reference);
             twin_compare(&both, out, NULL, 1e-7, arena_format(&both.memory, "embedding in sample encoding %zu", e));
         }
+        rig_close(&both);
+    }
+}
+
+static void check_norms(rig *both, size_t rows) {
+    norm_vectors tested = {0}, reference = {0};
+    add_vector(both, both->shape.width, 1, &tested.gain, &reference.gain);
+    if (both->shape.norm == NORM_LAYER) add_vector(both, both->shape.width, 0, &tested.bias, &reference.bias);
+    twin in = twin_random(both, rows * both->shape.width, 3, 1), added = twin_random(both, in.count, 0, 1);
+    const twin outs[] = {added, in};
+    for (const twin *out = outs; out < outs + COUNT_OF(outs); out++) {
+        both->tested->ops->normalize(both->tested, tested, in.tested, out->tested, (uint32_t)rows);
+        both->reference->ops->normalize(both->reference, reference, in.reference, out->reference, (uint32_t)rows);
+        twin_compare(both, *out, NULL, 1e-5, "a norm");
+    }
+}
+
+static void check_blend(rig *both, uint32_t rows, uint32_t terms, bool adds) {
+    row_share *shares = arena_alloc(&both->memory, rows * terms, sizeof *shares);
+    for (size_t i = 0; i < rows * terms; i++)
+        shares[i] = (row_share){random_below(&both->random, 2 * rows), random_normal(&both->random)};
+    twin in = twin_random(both, 2 * rows * both->shape.width, 0, 1), out = twin_random(both, in.count / 2, 0, 1);
+    const row_blend how = {shares, rows, terms, adds};
+    both->tested->ops->blend(both->tested, &how, in.tested, out.tested);
+    both->reference->ops->blend(both->reference, &how, in.reference, out.reference);
+    twin_compare(both, out, NULL, 1e-5, "a blend");
+}
+
+void check_row_operations(backend_opener *open) {
+    for (norm_kind norm = 0; norm < NORM_KINDS; norm++) {
+        uint32_t width = norm == NORM_RMS ? 1100 : 57;
+        rig both = {.shape = {1, width, .heads = 1, 1, 2, .context = 1, .norm = norm, .norm_epsilon = 0.05F}};
+        rig_open(&both, open, &(matrix_request){sample_encodings[0], 1, width}, 1, CACHE_F16);
+        check_norms(&both, 6);
+        check_blend(&both, 5, 1, false);
+        check_blend(&both, 3, 4, true);
         rig_close(&both);
     }
 }

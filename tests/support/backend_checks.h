@@ -24,6 +24,9 @@ typedef struct {
         uint32_t position, count;
     } batches[8];       /* a count of 0 ends them */
     uint32_t sequences; /* 0 is 1 */
+    uint32_t window;
+    float score_cap;
+    bool alibi, has_norms, norms_follow_rope;
 } attention_case;
 
 void check_projection(backend_opener *open, const projection_case *test);
@@ -35,9 +38,12 @@ void check_every_encoding(backend_opener *open, const uint32_t *token_counts);
 /* Every output mode, norm and activation, on stacks of mixed encodings, with and without outliers. */
 void check_every_fusion(backend_opener *open, const uint32_t *token_counts);
 
-/* Head sizes, groupings and caches; prefill, decoding, and going back. */
+/* Head sizes, groupings, caches, windows and norms; prefill, decoding, and going back. */
 void check_every_attention(backend_opener *open);
 void check_every_embedding(backend_opener *open);
+
+/* normalize() and blend(). */
+void check_row_operations(backend_opener *open);
 
 /* A NaN in one token's input reaches that token's outputs. */
 void check_nan_is_not_lost(backend_opener *open, const uint32_t *token_counts);

@@ -76,6 +76,48 @@ void check_every_tiny_model(backend_opener *open, uint32_t prefill, uint32_t cou
     check_tiny_model(open, TINY_GPT2, "{\"_default\": \"awq-uint4-32\"}", prefill, count, MAX_KL_QUANTIZED);
 }
 
+void check_recorded_logits(backend_opener *open, const char *name, const char *path, uint32_t prefill, uint32_t count,
+                           int input_bits) {
+    enum { RECORDED_EVERY = 21 };
+    double bound = fmax(2e-4, ldexp(64, -input_bits));
+    qerror err;
+    model packed;
+    char *recording = must_format("tests/data/logits/%s.f32", name);
+    buffer file = read_file(recording);
+    assert_int_equal(file.size, DIV_UP(TINY_PROMPT_TOKENS, RECORDED_EVERY) * sizeof(float[TINY_VOCABULARY]));
+    assert_ok(model_open(&packed, path, &err));
+    const float *expected = (const void *)file.data;
+    float *logits = tiny_logits(open, path, CACHE_F32, prefill, count);
+    for (size_t position = 0; position < count; position += RECORDED_EVERY, expected += TINY_VOCABULARY) {
+        /* Each row was recorded from a text that ended there. */
+        if (!forward_shares_keys(&packed.network.shape, position + 1, MAX_OF(position + 1, prefill))) continue;
+        const float *got = logits + position * TINY_VOCABULARY;
+        for (size_t i = 0; i < TINY_VOCABULARY; i++)
+            assert_that(fabsf(got[i] - expected[i]) <= bound, "%s: logit %zu at position %zu is %g, not %g", name, i,
+                        position, got[i], expected[i]);
+    }
+    model_close(&packed);
+    free(logits);
+    free(recording);
+    buffer_free(&file);
+}
+
+void check_every_family_quantized(backend_opener *open, uint32_t prefill, uint32_t count) {
+    static const char *const rules[] = {
+        "{\"_default\": \"awq-uint4-32\", \"*.1.*proj\": \"int8wo\"}",
+        "{\"_default\": \"nf4\", \"*.0.*proj\": \"int4wo-64-hqq\"}",
+    };
+    for (size_t i = 0; tiny_families[i]; i++) {
+        const char *path = pack_tiny_family(tiny_families[i], rules[i % COUNT_OF(rules)]);
+        float *truth = tiny_logits(reference_backend_open, path, CACHE_F32, count, count);
+        float *got = tiny_logits(open, path, CACHE_F32, prefill, count);
+        double kl = mean_kl(truth, got, count);
+        free(truth);
+        free(got);
+        assert_that(kl < MAX_KL_QUANTIZED, "%s: KL %g", tiny_families[i], kl);
+    }
+}
+
 void check_int8_cache(backend_opener *open) {
     const char *path = pack_tiny(TINY_LLAMA, "{}");
     float *exact = tiny_logits(reference_backend_open, path, CACHE_F32, 40, 40);
@@ -98,26 +140,26 @@ static void check_last_logits(session *alone, const session *together, uint32_t 
     assert_true(mean_kl(expected, got, 1) < 1e-8);
 }
 
-void check_sequences_in_step(backend_opener *open) {
-    enum { SEQUENCES = 3, PROMPT = 4, STEPS = 3 };
+void check_sequences_in_step(backend_opener *open, const char *path, uint32_t prompt_tokens) {
+    enum { SEQUENCES = 3, STEPS = 3 };
     qerror err;
     model packed;
     int32_t tokens[TINY_PROMPT_TOKENS];
     float logits[SEQUENCES][TINY_VOCABULARY];
     tiny_prompt(tokens);
-    assert_ok(model_open(&packed, pack_tiny(TINY_GPT2, "{}"), &err));
+    assert_ok(model_open(&packed, path, &err));
     const forward_options options = {open, 0, .cache = CACHE_F32, .sequences = SEQUENCES};
     session *together = session_open(&packed, &options, &err), *alone = session_open(&packed, &options, &err);
-    assert_ok(together && alone && session_feed(together, tokens, PROMPT, 0, NULL, &err));
+    assert_ok(together && alone && session_feed(together, tokens, prompt_tokens, 0, NULL, &err));
     session_branch(together, SEQUENCES);
     for (uint32_t step = 0, running = SEQUENCES; step < STEPS; step++) {
         if (step == STEPS - 1) session_drop(together, SEQUENCES - running--);
-        assert_ok(session_step(together, tokens + PROMPT + step * SEQUENCES, logits[0], &err));
+        assert_ok(session_step(together, tokens + prompt_tokens + step * SEQUENCES, logits[0], &err));
         for (uint32_t sequence = 0; sequence < running; sequence++)
             check_last_logits(alone, together, sequence, logits[sequence]);
     }
     uint32_t count;
-    assert_int_equal(session_tokens(together, 0, &count)[PROMPT], tokens[PROMPT + SEQUENCES - 1]);
+    assert_int_equal(session_tokens(together, 0, &count)[prompt_tokens], tokens[prompt_tokens + SEQUENCES - 1]);
     session_close(together);
     session_close(alone);
     model_close(&packed);

@@ -29,35 +29,65 @@ static void begin(backend *base, const token_batch *batch) {
     ((reference *)base)->batch = *batch;
 }
 
-static void decode_row(const reference *self, const qtensor *matrix, uint32_t row, float *values) {
-    matrix_decode_row(&matrix->layout, qfile_data(self->config.file, matrix->offset), row, values);
+static void decode_row(const reference *self, const qtensor *matrix, uint32_t slice, uint32_t row, float *values) {
+    matrix_decode_row(&matrix->layout, qfile_data(self->config.file, slice_offset(matrix, slice)), row, values);
 }
 
 static void embed(backend *base, const qtensor *tokens, const qtensor *positions, float *out) {
     const reference *self = (reference *)base;
-    size_t width = tokens->layout.columns;
-    float *added = must_alloc(width, sizeof *added);
+    const decoder_shape *shape = self->config.shape;
+    size_t width = (tokens ? tokens : positions)->layout.columns;
+    float *token = must_alloc(2 * width, sizeof *token), *place = token + width;
     for (uint32_t t = 0; t < batch_rows(&self->batch); t++) {
-        decode_row(self, tokens, (uint32_t)self->batch.tokens[t], out + t * width);
-        if (positions) decode_row(self, positions, self->batch.position + t % self->batch.count, added);
+        uint32_t position = self->batch.position + t % self->batch.count;
+        if (tokens) decode_row(self, tokens, 0, (uint32_t)self->batch.tokens[t], token);
+        if (positions) decode_row(self, positions, 0, shape->first_position_row + position, place);
         for (size_t i = 0; i < width; i++)
-            out[t * width + i] += added[i];
+            out[t * width + i] = token[i] * shape->embedding_scale + place[i];
     }
-    free(added);
+    free(token);
 }
 
-void reference_normalize(const decoder_shape *shape, const projection *what, const float *row, double *out) {
-    uint32_t columns = what->parts[0].weight->layout.columns;
+void reference_normalize(const decoder_shape *shape, norm_vectors norm, const float *row, size_t columns, double *out) {
     double mean = 0, variance = 0;
     for (size_t i = 0; i < columns && shape->norm == NORM_LAYER; i++)
-        mean += (double)row[i] / columns;
+        mean += row[i] / (double)columns;
     for (size_t i = 0; i < columns; i++)
-        variance += (row[i] - mean) * (row[i] - mean) / columns;
+        variance += (row[i] - mean) * (row[i] - mean) / (double)columns;
     for (size_t i = 0; i < columns; i++) {
         out[i] = row[i];
-        if (what->norm_gain) out[i] = (row[i] - mean) / sqrt(variance + shape->norm_epsilon) * what->norm_gain[i];
-        if (what->norm_bias) out[i] += what->norm_bias[i];
+        if (norm.gain) out[i] = (row[i] - mean) / sqrt(variance + shape->norm_epsilon) * norm.gain[i];
+        if (norm.bias) out[i] += norm.bias[i];
     }
+}
+
+static void normalize_row(const decoder_shape *shape, norm_vectors norm, const float *row, size_t columns, float *out) {
+    double *normalized = must_alloc(columns, sizeof *normalized);
+    reference_normalize(shape, norm, row, columns, normalized);
+    for (size_t i = 0; i < columns; i++)
+        out[i] = (float)(normalized[i] + (row == out ? 0 : out[i]));
+    free(normalized);
+}
+
+static void normalize(backend *base, norm_vectors norm, const float *in, float *out, uint32_t count) {
+    const decoder_shape *shape = ((reference *)base)->config.shape;
+    for (size_t t = 0; t < count; t++)
+        normalize_row(shape, norm, in + t * shape->width, shape->width, out + t * shape->width);
+}
+
+static void blend(backend *base, const row_blend *how, const float *in, float *out) {
+    size_t width = ((reference *)base)->config.shape->width;
+    for (size_t i = 0; i < how->count * width; i++) {
+        const row_share *shares = how->shares + i / width * how->terms;
+        double sum = how->adds ? out[i] : 0;
+        for (size_t term = 0; term < how->terms; term++)
+            sum += (double)shares[term].weight * in[shares[term].row * width + i % width];
+        out[i] = (float)sum;
+    }
+}
+
+static double capped(double cap, double x) {
+    return cap > 0 ? cap * tanh(x / cap) : x;
 }
 
 double reference_activate(activation function, double x) {
@@ -76,10 +106,10 @@ static void multiply(const reference *self, const projection *what, const float 
     double *x = must_alloc(count * columns, sizeof *x);
     float *weights = must_alloc(columns, sizeof *weights);
     for (size_t t = 0; t < count; t++)
-        reference_normalize(self->config.shape, what, in + t * columns, x + t * columns);
+        reference_normalize(self->config.shape, what->norm, in + t * columns, columns, x + t * columns);
     for (uint32_t part = 0; part < what->count; part++)
         for (uint32_t row = 0; row < what->parts[part].weight->layout.rows; row++, y++) {
-            decode_row(self, what->parts[part].weight, row, weights);
+            decode_row(self, what->parts[part].weight, what->parts[part].slice, row, weights);
             for (size_t t = 0; t < count; t++) {
                 double sum = what->parts[part].bias ? what->parts[part].bias[row] : 0;
                 for (size_t i = 0; i < columns; i++)
@@ -106,31 +136,42 @@ static void project(backend *base, const projection *what, const float *in, floa
             if (what->output == OUTPUT_ACTIVATE || what->output == OUTPUT_GATE)
                 value = reference_activate(self->config.shape->activation, value);
             if (what->output == OUTPUT_GATE) value *= y[t * rows + width + i];
+            if (what->output == OUTPUT_CAP) value = capped(self->config.shape->logit_cap, value);
             out[t * width + i] = (float)value;
         }
     free(y);
 }
 
-static void rotate(const decoder_shape *shape, uint32_t position, float *head) {
+static void rotate(const decoder_shape *shape, const rope_table *rope, uint32_t position, float *head) {
     for (size_t i = 0; i < shape->rope_pairs; i++) {
-        double angle = (float)position * shape->rope_frequencies[i], a = head[i], b = head[i + shape->rope_pairs];
-        head[i] = (float)(a * cos(angle) - b * sin(angle));
-        head[i + shape->rope_pairs] = (float)(b * cos(angle) + a * sin(angle));
+        double angle = (float)position * rope->frequencies[i], a = head[i], b = head[i + shape->rope_pairs];
+        head[i] = (float)(rope->gain * (a * cos(angle) - b * sin(angle)));
+        head[i + shape->rope_pairs] = (float)(rope->gain * (b * cos(angle) + a * sin(angle)));
     }
 }
 
-static void attend_head(const decoder_shape *shape, const float *cache, uint32_t position, uint32_t head, float *out) {
+static void turn(const decoder_shape *shape, norm_vectors norm, uint32_t rope, uint32_t position, float *head) {
+    if (!shape->head_norms_follow_rope) normalize_row(shape, norm, head, shape->head_size, head);
+    if (rope != NO_ROPE) rotate(shape, &shape->ropes[rope], position, head);
+    if (shape->head_norms_follow_rope) normalize_row(shape, norm, head, shape->head_size, head);
+}
+
+static void attend_head(const decoder_shape *shape, uint32_t window, const float *cache, uint32_t position,
+                        uint32_t head, float *out) {
     size_t size = shape->head_size, width = decoder_qkv_width(shape);
+    size_t first = window && position >= window ? position + 1 - window : 0;
     const float *query = cache + position * width + head * size;
     const float *keys = cache + (shape->heads + head / (shape->heads / shape->kv_heads)) * size;
     const float *values = keys + shape->kv_heads * size;
     double *scores = must_alloc(position + 1, sizeof *scores), peak = -INFINITY, total = 0, mixed[MAX_HEAD_SIZE] = {0};
-    for (size_t p = 0; p <= position; p++) {
+    double slope = decoder_alibi_slope(shape, head);
+    for (size_t p = first; p <= position; p++) {
         for (size_t i = 0; i < size; i++)
             scores[p] += (double)query[i] * keys[p * width + i] * shape->attention_scale;
+        scores[p] = capped(shape->score_cap, scores[p]) - slope * (double)(position - p);
         peak = fmax(peak, scores[p]);
     }
-    for (size_t p = 0; p <= position; p++) {
+    for (size_t p = first; p <= position; p++) {
         double weight = exp(scores[p] - peak);
         total += weight;
         for (size_t i = 0; i < size; i++)
@@ -154,7 +195,8 @@ static float *cache_of(const reference *self, uint32_t index) {
     return self->cache + (size_t)index * self->config.context * decoder_qkv_width(self->config.shape);
 }
 
-static void attend(backend *base, uint32_t first, float *qkv, float *out) { // NOLINT(readability-non-const-parameter)
+// NOLINTNEXTLINE(readability-non-const-parameter)
+static void attend(backend *base, const attention_form *form, uint32_t first, float *qkv, float *out) {
     const reference *self = (reference *)base;
     const decoder_shape *shape = self->config.shape;
     size_t width = decoder_qkv_width(shape);
@@ -163,11 +205,13 @@ static void attend(backend *base, uint32_t first, float *qkv, float *out) { // N
         float *cache = cache_of(self, first + t / self->batch.count), *row = cache + position * width;
         memcpy(row, qkv + t * width, width * sizeof *qkv);
         for (size_t head = 0; head < shape->heads + 2 * shape->kv_heads; head++, row += shape->head_size) {
-            if (head < shape->heads + shape->kv_heads) rotate(shape, position, row);
+            if (head < shape->heads + shape->kv_heads)
+                turn(shape, head < shape->heads ? form->query_norm : form->key_norm, form->rope, position, row);
             if (head >= shape->heads && self->config.cache == CACHE_INT8) round_to_int8(row, shape->head_size);
         }
         for (uint32_t head = 0; head < shape->heads; head++)
-            attend_head(shape, cache, position, head, out + ((size_t)t * shape->heads + head) * shape->head_size);
+            attend_head(shape, form->window, cache, position, head,
+                        out + ((size_t)t * shape->heads + head) * shape->head_size);
     }
 }
 
@@ -193,7 +237,10 @@ backend *reference_backend_open(const backend_config *config, qerror *err) {
                                     .begin = begin,
                                     .embed = embed,
                                     .project = project,
+                                    .project_group = project_in_turn,
                                     .attend = attend,
+                                    .normalize = normalize,
+                                    .blend = blend,
                                     .copy_cache = copy_cache,
                                     .finish = finish,
                                     .destroy = destroy};

@@ -8,5 +8,5 @@
 backend *reference_backend_open(const backend_config *config, qerror *err);
 
 /* The pieces of its project(), from which the checks also derive their error bounds. */
-void reference_normalize(const decoder_shape *shape, const projection *what, const float *row, double *out);
+void reference_normalize(const decoder_shape *shape, norm_vectors norm, const float *row, size_t columns, double *out);
 double reference_activate(activation function, double x);

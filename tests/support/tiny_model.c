@@ -142,6 +142,30 @@ tiny_model *tiny_model_make(tiny_kind kind) {
         "F16", 64);
 }
 
+const char *const tiny_families[] = {
+    "opt",          "opt_post_norm", "mistral",       "mixtral",       "mixtral_fused", "qwen2",
+    "qwen3",        "qwen3_moe",     "phi3",          "smollm3",       "gemma2",        "gemma3_text",
+    "gemma3",       "aria",          "aria_fused",    "aria_original", "baichuan_7b",   "baichuan_13b",
+    "baichuan2_7b", "baichuan2_13b", "hunyuan_image", "meta",          "gpt_fast",      NULL};
+
+tiny_model *tiny_family_make(const char *name) {
+    qerror err;
+    tiny_model *tiny = must_alloc(1, sizeof *tiny);
+    cJSON *fixture = json_read_object(arena_format(&tiny->memory, "tests/data/families/%s.json", name), &err);
+    assert_ok(fixture);
+    tiny->config = cJSON_DetachItemFromObject(fixture, "config");
+    const cJSON *entry;
+    cJSON_ArrayForEach(entry, json_member(fixture, "tensors")) {
+        tensor_shape shape;
+        assert_ok(shape_from_json(entry, &shape, &err));
+        bool is_gain = shape.rank == 1 && !text_ends_with(entry->string, "bias");
+        tiny_model_add(tiny, entry->string, "F32", shape, is_gain,
+                       shape.rank == 1 ? 0.35F : 1.2F / sqrtf((float)shape.sides[shape.rank - 1]));
+    }
+    cJSON_Delete(fixture);
+    return tiny;
+}
+
 tiny_tensor *tiny_model_find(tiny_model *tiny, const char *name) {
     size_t i = 0;
     while (i < tiny->count && strcmp(tiny->tensors[i].name, name) != 0)
@@ -267,10 +291,17 @@ bool pack_with_rules(const char *folder, const char *rules_json, const char *pat
                              err);
 }
 
-const char *pack_tiny(tiny_kind kind, const char *rules_json) {
+static const char *save_and_pack(tiny_model *tiny, const char *name, const char *rules_json) {
     qerror err;
-    const char *folder = tiny_model_save(tiny_model_make(kind), scratch_path("%s", tiny_names[kind]), 1);
-    const char *path = scratch_path("%s.qm", tiny_names[kind]);
+    const char *folder = tiny_model_save(tiny, scratch_path("%s", name), 1), *path = scratch_path("%s.qm", name);
     assert_ok(pack_with_rules(folder, rules_json, path, &err));
     return path;
+}
+
+const char *pack_tiny(tiny_kind kind, const char *rules_json) {
+    return save_and_pack(tiny_model_make(kind), tiny_names[kind], rules_json);
+}
+
+const char *pack_tiny_family(const char *name, const char *rules_json) {
+    return save_and_pack(tiny_family_make(name), name, rules_json);
 }

@@ -14,7 +14,7 @@ typedef enum {
     TINY_KINDS
 } tiny_kind;
 
-enum { TINY_VOCABULARY = 301, TINY_CONTEXT = 160, TINY_PROMPT_TOKENS = 150, MAX_TINY_TENSORS = 64 };
+enum { TINY_VOCABULARY = 301, TINY_CONTEXT = 160, TINY_PROMPT_TOKENS = 150, MAX_TINY_TENSORS = 160 };
 
 extern const char *const tiny_names[TINY_KINDS];
 
@@ -37,6 +37,11 @@ typedef struct {
 float random_normal(random_state *random);
 
 tiny_model *tiny_model_make(tiny_kind kind);
+
+/* The other families are data: tests/data/families has a config for each, and the tensors that its own code saves. A
+ * NULL ends the list. */
+extern const char *const tiny_families[];
+tiny_model *tiny_family_make(const char *name);
 
 /* With no tensors yet. */
 tiny_model *tiny_model_from_config(const char *config);
@@ -65,3 +70,4 @@ bool pack_with_rules(const char *folder, const char *rules_json, const char *pat
 
 /* Saves a tiny model in the scratch folder under its tiny_names entry, packs it, and returns the file's path. */
 const char *pack_tiny(tiny_kind kind, const char *rules_json);
+const char *pack_tiny_family(const char *name, const char *rules_json);

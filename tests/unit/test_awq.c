@@ -29,8 +29,8 @@ static float *random_inputs(uint32_t channels, random_state *random) {
 
 static input_stats stats_of(const float *rows, uint32_t channels) {
     input_stats stats = input_stats_make(channels);
-    input_stats_add(&stats, math(), NULL, &(projection){0}, rows, 1);
-    input_stats_add(&stats, math(), NULL, &(projection){0}, rows + channels, TOKENS - 1);
+    input_stats_add(&stats, math(), NULL, (norm_vectors){0}, rows, 1);
+    input_stats_add(&stats, math(), NULL, (norm_vectors){0}, rows + channels, TOKENS - 1);
     input_stats_finish(&stats, TOKENS);
     return stats;
 }

@@ -70,7 +70,7 @@ TEST(a_config_that_contradicts_the_tensors_or_asks_too_much_is_named) {
         {TINY_LLAMA, "num_key_value_heads", "4", "must divide"},
         {TINY_LLAMA, "hidden_size", "\"72\"", "\"hidden_size\" must be a whole number"},
         {TINY_LLAMA, "hidden_act", "\"mish\"", "\"hidden_act\" is \"mish\""},
-        {TINY_LLAMA, "rope_scaling", "{\"type\": \"yarn\", \"factor\": 2}", "\"yarn\" is not implemented"},
+        {TINY_LLAMA, "rope_scaling", "{\"type\": \"xpos\", \"factor\": 2}", "\"xpos\" is not implemented"},
         {TINY_LLAMA, "rope_scaling", "{\"rope_type\": \"llama3\", \"factor\": 2}", "low_freq_factor"},
         {TINY_LLAMA, "partial_rotary_factor", "0.5", "partial_rotary_factor"},
         {TINY_LLAMA, "quantization_config", "{\"quant_method\": \"gptq\"}", "already quantized (gptq)"},

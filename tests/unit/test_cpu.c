@@ -97,6 +97,9 @@ TEST(attention_over_several_slices) {
     static const attention_case cases[] = {
         {2, 1, 8, 4, CACHE_F32, .batches = {{0, 250}, {250, 12}, {262, 250}, {512, 1}, {510, 5}, {255, 1}}},
         {5, 1, 8, 0, CACHE_INT8, .batches = {{0, 254}, {254, 7}, {261, 1}}},
+        {2, 1, 8, 4, CACHE_F32, .batches = {{0, 250}, {250, 250}, {500, 50}, {550, 1}, {530, 12}, {551, 1}},
+         .window = 280},
+        {3, 3, 8, 0, CACHE_F32, .batches = {{0, 256}, {256, 30}, {286, 1}}, .window = 10, .alibi = true},
     };
     int usual = omp_get_max_threads();
     for (int threads = 1; threads <= 5; threads += 4) {
@@ -115,12 +118,16 @@ TEST(embedding) {
     check_every_embedding(open_cpu);
 }
 
+TEST(norms_and_blends) {
+    check_row_operations(open_cpu);
+}
+
 TEST(whole_models) {
     check_every_tiny_model(open_cpu, 70, 90);
 }
 
 TEST(sequences_in_step) {
-    check_sequences_in_step(open_cpu);
+    check_sequences_in_step(open_cpu, pack_tiny(TINY_GPT2, "{}"), 4);
 }
 
 TEST(softmax_sums_match_double_precision) {
@@ -177,6 +184,7 @@ int main(void) {
         cmocka_unit_test(attention_over_several_slices),
         cmocka_unit_test(an_int8_cache),
         cmocka_unit_test(embedding),
+        cmocka_unit_test(norms_and_blends),
         cmocka_unit_test(whole_models),
         cmocka_unit_test(sequences_in_step),
         cmocka_unit_test(softmax_sums_match_double_precision),

@@ -128,11 +128,15 @@ static const char *with_decoder_edit(const char *path, const char *old_text, con
 
 TEST(a_decoder_that_contradicts_its_tensors_is_refused) {
     static const char *const cases[][3] = {
-        {"\"width\":72", "\"width\":73", "73 columns"},
+        {"\"embedding_width\":72", "\"embedding_width\":73", "73 columns"},
+        {"\"rope\":0", "\"rope\":1", "\"rope\" must be"},
+        {"\"rope\":0", "\"sinks\":0", "upgrade"},
+        {"\"short_context\":0", "\"short_context\":9", "two with"},
+        {"up_proj.weight\"", "up_proj.weight\",\"slice\":1", "\"slice\" must be"},
         {"\"vocabulary\":301", "\"vocabulary\":300", "expected 300 rows"},
-        {"\"mlp_width\":200", "\"mlp_width\":201", "expected 402 rows"},
+        {"mlp.up_proj.weight\",\"bias\":\"model.layers.0.mlp.up_proj.bias", "self_attn.o_proj.weight", "of one size"},
         {"\"kv_heads\":2", "\"kv_heads\":4", "must divide"},
-        {"\"head_size\":12", "\"head_size\":10", "rope_frequencies"},
+        {"\"head_size\":12", "\"head_size\":10", "frequencies"},
         {"\"silu\"", "\"mish\"", "mish"},
         {"\"width\"", "\"window\":4,\"width\"", "upgrade"},
         {"0.self_attn.k_proj.bias", "0.self_attn.q_proj.bias", "vector of 24"},
@@ -151,8 +155,7 @@ TEST(column_scales_are_refused_where_kernels_cannot_apply_them) {
     qerror err;
     model packed;
     const char *path = pack_tiny(TINY_GPT2, "{\"h.0.attn.c_proj\": \"awq-uint4\"}");
-    path = with_decoder_edit(path, "\"attention_out\":{\"norm\":null",
-                             "\"attention_out\":{\"norm\":{\"weight\":\"ln_f.weight\"}");
+    path = with_decoder_edit(path, "\"attention_out\":{", "\"attention_out\":{\"norm\":{\"weight\":\"ln_f.weight\"},");
     assert_fails(model_open(&packed, path, &err), "has column scales");
     model_close(&packed);
 }

@@ -6,8 +6,6 @@
 
 #include <math.h>
 
-enum { RECORDED_EVERY = 21, RECORDED_ROWS = DIV_UP(TINY_PROMPT_TOKENS, RECORDED_EVERY) };
-
 static const char *pack_exactly(tiny_model *tiny, size_t shards) {
     qerror err;
     static int serial;
@@ -17,21 +15,10 @@ static const char *pack_exactly(tiny_model *tiny, size_t shards) {
 }
 
 static void expect_recorded(tiny_kind kind, const char *path, backend_opener *open, uint32_t prefill) {
-    char *name = must_format("tests/data/logits/%s.f32", tiny_names[kind]);
-    buffer file = read_file(name);
-    assert_int_equal(file.size, RECORDED_ROWS * TINY_VOCABULARY * sizeof(float));
-    const float *recorded = (const void *)file.data;
-    float *logits = tiny_logits(open, path, CACHE_F32, prefill, TINY_PROMPT_TOKENS);
-    for (size_t i = 0; i < RECORDED_ROWS * TINY_VOCABULARY; i++) {
-        float got = logits[i / TINY_VOCABULARY * RECORDED_EVERY * TINY_VOCABULARY + i % TINY_VOCABULARY];
-        assert_that(fabsf(got - recorded[i]) <= 2e-4, "%s: logit %zu is %g, not %g", name, i, got, recorded[i]);
-    }
-    free(logits);
-    free(name);
-    buffer_free(&file);
+    check_recorded_logits(open, tiny_names[kind], path, prefill, TINY_PROMPT_TOKENS, 24);
 }
 
-TEST(every_family_matches_transformers) {
+TEST(llama_and_gpt2_match_transformers) {
     for (tiny_kind kind = 0; kind < TINY_KINDS; kind++) {
         const char *path = pack_exactly(tiny_model_make(kind), 1);
         expect_recorded(kind, path, reference_backend_open, TINY_PROMPT_TOKENS);
@@ -137,7 +124,7 @@ TEST(a_session_refuses_what_it_cannot_compute) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_family_matches_transformers),
+        cmocka_unit_test(llama_and_gpt2_match_transformers),
         cmocka_unit_test(shards_and_the_new_config_spelling_change_nothing),
         cmocka_unit_test(gpt2_may_have_its_base_prefix_and_the_common_keys),
         cmocka_unit_test(a_tied_pair_may_be_saved_under_either_name_or_both),
