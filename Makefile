@@ -13,7 +13,7 @@ C_WARNINGS := $(WARNINGS) -Wstrict-prototypes -Wmissing-prototypes
 # SPEC.md rounds each product and each sum by itself. Only the kernels turn contraction back on.
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno -fno-trapping-math
 COMPILE = $(CC) $(LANGUAGE) $(C_WARNINGS) $(CPPFLAGS) $(CFLAGS) $(EXTRA_FLAGS) -MMD -MP
-LIBRARIES := -Wl,--as-needed -lcjson -lzstd -lxxhash -lpcre2-8 -lutf8proc -ledit -lm
+LIBRARIES := -Wl,--as-needed -lcjson -lzstd -lxxhash -lpcre2-8 -lutf8proc -lzip -ledit -lm
 LINK = $(CC) -fopenmp $(CFLAGS) $(LDFLAGS)
 
 announce = @mkdir -p $(@D); echo "  $(1) $@"
@@ -88,7 +88,7 @@ $(PROGRAMS):
 	$(call announce,LINK)
 	$(LINK) $(filter %.o %.a,$^) $(LIBRARIES) -o $@
 
-BUILD_PACKAGES := gcc libc6-dev libcjson-dev libedit-dev libpcre2-dev libutf8proc-dev libxxhash-dev libzstd-dev
+BUILD_PACKAGES := gcc libc6-dev libcjson-dev libedit-dev libpcre2-dev libutf8proc-dev libxxhash-dev libzip-dev libzstd-dev
 TEST_PACKAGES := g++ libcmocka-dev libsimde-dev
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 

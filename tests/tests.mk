@@ -31,17 +31,20 @@ test: deps
 # The CPU kernels and whole tiny models, cross-compiled and run on an emulated AArch64 CPU with dot products.
 AARCH64 := $(BUILD)/aarch64
 AARCH64_ROOT := $(abspath $(AARCH64))/root
-AARCH64_LIBRARIES := $(AARCH64_ROOT)/usr/lib/aarch64-linux-gnu
+AARCH64_LIBRARIES := $(addprefix $(AARCH64_ROOT)/,usr/lib/aarch64-linux-gnu lib/aarch64-linux-gnu)
+# libzip has libraries of its own. Naming its run-time package fetches them, and an old-style run path finds them.
+AARCH64_PACKAGES := $(filter lib%,$(filter-out libc6-dev libedit-dev,$(BUILD_PACKAGES))) libcmocka-dev '^libzip[0-9]+(t64)?$$'
+AARCH64_LDFLAGS := -Wl,--disable-new-dtags $(foreach folder,$(AARCH64_LIBRARIES),-L$(folder) -Wl,-rpath,$(folder))
 AARCH64_TESTS := $(addprefix $(AARCH64)/tests/unit/test_,cpu methods model)
 
 $(AARCH64_ROOT):
-	tests/unpack_arm64_packages.sh $@ $(filter lib%,$(filter-out libc6-dev libedit-dev,$(BUILD_PACKAGES))) libcmocka-dev
+	tests/unpack_arm64_packages.sh $@ $(AARCH64_PACKAGES)
 
 test-aarch64:
 	$(call install_missing,gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
 	$(MAKE) $(AARCH64_ROOT)
 	$(MAKE) $(AARCH64_TESTS) BUILD=$(AARCH64) CC=aarch64-linux-gnu-gcc AR=aarch64-linux-gnu-ar NVCC= \
-	    CPPFLAGS='-isystem $(AARCH64_ROOT)/usr/include' LDFLAGS='-L$(AARCH64_LIBRARIES) -Wl,-rpath,$(AARCH64_LIBRARIES)'
+	    CPPFLAGS='-isystem $(AARCH64_ROOT)/usr/include' LDFLAGS='$(AARCH64_LDFLAGS)'
 	EMULATOR='qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu' tests/run.sh $(AARCH64_TESTS)
 
 # One Python environment, to which each target adds what it needs.
