@@ -1,16 +1,20 @@
 /* A checkpoint's tensor, whichever kind of file holds it. */
 #pragma once
 
-#include "common/file.h"
 #include "common/memory.h"
-#include "format/tensor.h"
+#include "quantize/strided_view.h"
 
-typedef struct {
+typedef struct source_tensor {
     const char *name;
     tensor_shape shape;
     const dtype *type;
+    uint64_t bytes;
     const input_file *file;
-    uint64_t offset, bytes; /* in that file */
+    /* It lies row by row at `offset` in that file, unless it has a view or pieces. */
+    uint64_t offset;
+    const strided_view *view;
+    const struct source_tensor *pieces; /* of one shape, which follow each other along `joined_axis` */
+    uint32_t piece_count, joined_axis;
 } source_tensor;
 
 typedef struct {
