@@ -4,6 +4,7 @@
 
 const sidecar sidecars[] = {
     {"config.json", false},
+    {"params.json", false},
     {"generation_config.json", false},
     {"tokenizer.json", false},
     {"tokenizer_config.json", false},

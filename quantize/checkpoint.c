@@ -1,13 +1,18 @@
 #include "quantize/checkpoint.h"
 
+#include "quantize/meta_config.h"
+#include "quantize/meta_shards.h"
+#include "quantize/torch_archive.h"
+#include "quantize/torch_tensors.h"
+
+#include <fnmatch.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define SINGLE_FILE "model.safetensors"
 #define INDEX_SUFFIX ".index.json"
 
-enum { MAX_REVISION_BYTES = 256 };
+enum { MAX_REVISION_BYTES = 256, MAX_META_SHARDS = 100 };
 
 const char *checkpoint_file(checkpoint *source, const char *name) {
     const char *separator = text_ends_with(source->folder, "/") ? "" : "/";
@@ -62,7 +67,18 @@ static bool find_in_hub_cache(checkpoint *source, const char *name, qerror *err)
 
 static bool open_shard(checkpoint *source, const char *path, qerror *err) {
     input_file *shard = &source->shards[source->shard_count++];
-    return input_open(shard, path, err) && safetensors_read(shard, &source->strings, &source->tensors, err);
+    char start[TORCH_MAGIC_BYTES] = "";
+    if (!input_open(shard, path, err) || !input_read(shard, 0, start, MIN_OF(shard->size, sizeof start), err))
+        return false;
+    if (!torch_has_magic(start)) return safetensors_read(shard, &source->strings, &source->tensors, err);
+    const torch_destination to = {&source->strings, source->views, &source->tensors, &source->model_args};
+    return torch_tensors_read(shard, &to, err);
+}
+
+static bool open_named_shard(checkpoint *source, const char *name, qerror *err) {
+    const char *path = checkpoint_file(source, name);
+    return path ? open_shard(source, path, err)
+                : fail(err, "%s: the shard %s is missing; download it", source->folder, name);
 }
 
 static bool index_tensors(checkpoint *source, qerror *err) {
@@ -79,9 +95,7 @@ static bool open_listed_shards(checkpoint *source, const name_index *names, qerr
         if (i && strcmp(name, *names->sorted[i - 1]) == 0) continue;
         if (name[0] == '/' || text_starts_with(name, "../") || strstr(name, "/../"))
             return fail(err, "%s: the index names a shard outside the folder, %s", source->folder, name);
-        const char *path = checkpoint_file(source, name);
-        if (!path) return fail(err, "%s: the shard %s is missing; download it", source->folder, name);
-        if (!open_shard(source, path, err)) return false;
+        if (!open_named_shard(source, name, err)) return false;
     }
     return index_tensors(source, err);
 }
@@ -107,7 +121,29 @@ static bool open_weight_map(checkpoint *source, const char *path, const cJSON *m
     return true;
 }
 
+static const char *meta_shard_name(checkpoint *source, size_t number) {
+    return arena_format(&source->strings, "consolidated.%02zu.pth", number);
+}
+
+static bool is_meta_shard(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return fnmatch("consolidated.[0-9][0-9].pth", slash ? slash + 1 : path, 0) == 0;
+}
+
+/* One of them is of no use alone, so naming any opens all. */
+static bool open_meta_shards(checkpoint *source, qerror *err) {
+    size_t count = MAX_META_SHARDS;
+    while (count > 1 && !checkpoint_file(source, meta_shard_name(source, count - 1)))
+        count--;
+    source->shards = must_alloc(count, sizeof *source->shards);
+    for (size_t i = 0; i < count; i++)
+        if (!open_named_shard(source, meta_shard_name(source, i), err)) return false;
+    return (count == 1 || meta_shards_join(&source->tensors, count, &source->strings, err)) &&
+           index_tensors(source, err);
+}
+
 static bool open_weights(checkpoint *source, const char *path, qerror *err) {
+    if (is_meta_shard(path)) return open_meta_shards(source, err);
     if (!text_ends_with(path, INDEX_SUFFIX)) {
         source->shards = must_alloc(1, sizeof *source->shards);
         return open_shard(source, path, err) && index_tensors(source, err);
@@ -119,14 +155,26 @@ static bool open_weights(checkpoint *source, const char *path, qerror *err) {
 }
 
 static bool open_folder_weights(checkpoint *source, qerror *err) {
-    const char *path = checkpoint_file(source, SINGLE_FILE);
-    if (!path) path = checkpoint_file(source, SINGLE_FILE INDEX_SUFFIX);
-    if (path) return open_weights(source, path, err);
-    bool pickled = checkpoint_file(source, "pytorch_model.bin") ||
-                   checkpoint_file(source, "pytorch_model.bin" INDEX_SUFFIX) ||
-                   checkpoint_file(source, "consolidated.00.pth");
-    return fail(err, "%s: found neither " SINGLE_FILE " nor " SINGLE_FILE INDEX_SUFFIX "; %s", source->folder,
-                pickled ? "this release does not read PyTorch pickles" : "download the weights, or name their file");
+    static const struct {
+        const char *name;
+        bool needs_config;
+    } preferred[] = {
+        {"model.safetensors", true},         {"model.safetensors" INDEX_SUFFIX, true},
+        {"pytorch_model.bin", true},         {"pytorch_model.bin" INDEX_SUFFIX, true},
+        {"consolidated.safetensors", false}, {"consolidated.safetensors" INDEX_SUFFIX, false},
+        {"consolidated.00.pth", false},      {"model.pth", false},
+    };
+    for (size_t i = 0; i < COUNT_OF(preferred); i++) {
+        const char *path = checkpoint_file(source, preferred[i].name);
+        if (!path) continue;
+        if (preferred[i].needs_config && !source->config)
+            return fail(err, "%s: config.json is missing; expected the folder of a Hugging Face model", source->folder);
+        return open_weights(source, path, err);
+    }
+    return fail(err,
+                "%s: found no model.safetensors, pytorch_model.bin or index of either, no consolidated.00.pth and no "
+                "model.pth; download the weights, or name their file",
+                source->folder);
 }
 
 static bool is_quantized_tensor(const source_tensor *tensor) {
@@ -157,7 +205,7 @@ static bool check_tensors_are_float(const checkpoint *source, qerror *err) {
 }
 
 bool checkpoint_open(checkpoint *source, const char *location, qerror *err) {
-    *source = (checkpoint){0};
+    *source = (checkpoint){.views = view_cache_create()};
     bool is_file = path_exists(location) && !path_is_folder(location);
     if (path_exists(location)) {
         char *copy = arena_format(&source->strings, "%s", location);
@@ -165,11 +213,9 @@ bool checkpoint_open(checkpoint *source, const char *location, qerror *err) {
     } else if (!find_in_hub_cache(source, location, err))
         return false;
     if (!checkpoint_read_json(source, "config.json", &source->config, err)) return false;
-    if (!is_file && !source->config)
-        return fail(err, "%s: config.json is missing; expected the folder of a Hugging Face model", source->folder);
     return check_config_is_float(source, err) &&
            (is_file ? open_weights(source, location, err) : open_folder_weights(source, err)) &&
-           check_tensors_are_float(source, err);
+           check_tensors_are_float(source, err) && meta_config_provide(source, err);
 }
 
 void checkpoint_close(checkpoint *source) {
@@ -178,7 +224,9 @@ void checkpoint_close(checkpoint *source) {
     free(source->shards);
     free(source->tensors.items);
     name_index_free(&source->by_name);
+    view_cache_free(source->views);
     cJSON_Delete(source->config);
+    cJSON_Delete(source->model_args);
     arena_free(&source->strings);
 }
 

@@ -1,4 +1,4 @@
-/* A Hugging Face checkpoint on disk: its config, its tensors and its small files. Opening reads headers alone. */
+/* A checkpoint on disk: its config, its tensors and its small files. Opening reads headers alone. */
 #pragma once
 
 #include "common/name_index.h"
@@ -7,15 +7,17 @@
 typedef struct {
     arena strings;
     const char *folder;
-    cJSON *config; /* NULL for a lone file with no config.json beside it */
+    cJSON *config;     /* config.json, or one made for Meta's or gpt-fast's Llama; else NULL */
+    cJSON *model_args; /* the numbers that a PyTorch file keeps under that key, or NULL */
     input_file *shards;
     size_t shard_count;
     source_list tensors;
     name_index by_name;
+    view_cache *views;
 } checkpoint;
 
-/* `location` is a folder, a .safetensors file, an index.json, or "owner/model" in the local Hugging Face cache.
- * A checkpoint that is already quantized is refused. Close it either way. */
+/* `location` is a folder, a safetensors or PyTorch file, an index.json, or "owner/model" in the local Hugging Face
+ * cache. A checkpoint that is already quantized is refused. Close it either way. */
 bool checkpoint_open(checkpoint *source, const char *location, qerror *err);
 void checkpoint_close(checkpoint *source);
 

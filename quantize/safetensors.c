@@ -13,15 +13,14 @@ static bool refuse_other_format(const char start[LENGTH_BYTES + 1], qerror *err)
     } formats[] = {
         {"version ", "a Git LFS pointer; run git lfs pull"},
         {"GGUF", "a GGUF file; qpack starts from the original checkpoint"},
-        {"PK\3\4", "a PyTorch pickle, which this release does not read"},
-        {"\x80\x02", "a PyTorch pickle, which this release does not read"},
+        {"PK\3\4", "a zip or PyTorch file where only safetensors will do"},
         {"\x89QM", "a .qm file; qinfo --export turns it back into a checkpoint"},
         {"<", "a web page; download the file again"},
     };
     for (size_t i = 0; i < COUNT_OF(formats); i++)
         if (text_starts_with(start, formats[i].magic))
-            return fail(err, "expected safetensors, found %s", formats[i].advice);
-    return fail(err, "not a safetensors file, or one that was cut short");
+            return fail(err, "expected tensors, found %s", formats[i].advice);
+    return fail(err, "not a file of tensors in a format that qpack reads, or one that was cut short");
 }
 
 static bool read_entry(const cJSON *entry, source_tensor *tensor, qerror *err) {

@@ -45,8 +45,9 @@ TEST(missing_shards_and_tensors_are_named) {
     write_text(in(folder, "model.safetensors.index.json"), "{\"weight_map\": {\"a\": \"../a.safetensors\"}}");
     expect_refusal(folder, "outside the folder");
     unlink(in(folder, "model.safetensors.index.json"));
-    write_text(in(folder, "pytorch_model.bin"), "");
-    expect_refusal(folder, "PyTorch pickles");
+    expect_refusal(folder, "download the weights");
+    write_text(in(folder, "pytorch_model.bin"), "version https://git-lfs.github.com/spec/v1\n");
+    expect_refusal(folder, "pytorch_model.bin: expected tensors, found a Git LFS pointer");
     write_text(in(folder, "config.json"), "{\"rope_theta\": 1, \"rope_theta\": 2}");
     expect_refusal(folder, "\"rope_theta\" is given twice");
     unlink(in(folder, "config.json"));
