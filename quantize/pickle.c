@@ -317,8 +317,9 @@ const pickle_value *pickle_item(const pickle_value *value, size_t index) {
 /* As in Python, the last of two equal keys counts. */
 const pickle_value *pickle_member(const pickle_value *dict, const char *key) {
     for (size_t end = pickle_is(dict, PICKLE_DICT) ? dict->count : 0; end; end -= 2) {
-        const char *name = pickle_name(dict->items[end - 2]);
-        if (name && strcmp(name, key) == 0) return dict->items[end - 1];
+        const pickle_value *name = dict->items[end - 2];
+        if (name->kind == PICKLE_TEXT && strcmp(name->text, key) == 0 && name->size == strlen(key))
+            return dict->items[end - 1];
     }
     return NULL;
 }

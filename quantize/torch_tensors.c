@@ -29,7 +29,8 @@ static pickle_value unwrap(pickle_value call) {
     enum { FUNCTION, CLASS, ARGUMENTS };
     for (int depth = 0; depth < MAX_WRAPPERS && !call.state; depth++) {
         const pickle_value *first = pickle_item(&call, FUNCTION), *arguments = pickle_item(&call, ARGUMENTS);
-        if (first && (pickle_is_call(&call, TORCH_PARAMETER) || pickle_is_call(&call, TORCH_PARAMETER_WITH_STATE)))
+        if (!first) break;
+        if (pickle_is_call(&call, TORCH_PARAMETER) || pickle_is_call(&call, TORCH_PARAMETER_WITH_STATE))
             call = *first;
         else if (pickle_is_call(&call, TORCH_FROM_TYPE) && pickle_is(first, PICKLE_GLOBAL) && arguments)
             call = (pickle_value){PICKLE_CALL, arguments->count, .text = first->text, .items = arguments->items};
@@ -114,15 +115,19 @@ static bool read_state_dict(const torch_archive *archive, const input_file *file
         return fail(err, "found no dict of tensors in it, neither at the top nor under \"model\" or \"state_dict\"");
     source_list *tensors = to->tensors;
     for (size_t i = 0; i < dict->count; i += 2) {
-        if (!is_tensor(dict->items[i + 1])) continue;
         const char *name = pickle_name(dict->items[i]);
+        const pickle_value *value = dict->items[i + 1];
+        /* That may be the model, and what stands beside it a mere loss. */
+        if (name && value->kind == PICKLE_DICT && is_tensor(pickle_item(value, 1)))
+            return fail(err, "it has tensors both under \"%s\" and beside it; save the model's state dict alone", name);
+        if (!is_tensor(value)) continue;
         if (!name) return fail(err, "a tensor's key is not a name: expected UTF-8 text of a sensible length");
         if (text_starts_with(name, COMPILED_PREFIX)) name += strlen(COMPILED_PREFIX);
         if (tensors->count == MAX_TENSORS) return fail(err, "more than %d tensors", MAX_TENSORS);
         tensors->items = must_reserve(tensors->items, &tensors->capacity, tensors->count + 1, sizeof *tensors->items);
         source_tensor *tensor = &tensors->items[tensors->count++];
         *tensor = (source_tensor){.name = arena_format(to->memory, "%s", name), .file = file};
-        pickle_value call = unwrap(*dict->items[i + 1]);
+        pickle_value call = unwrap(*value);
         if (!read_tensor(archive, &call, to, tensor, err)) return fail_in(err, "tensor %s", name);
     }
     return true;

@@ -43,6 +43,7 @@ TEST(what_is_refused_is_named) {
         {RECORDED "refused.conjugated.pt", "tensor a: it is marked as negated or conjugated"},
         {RECORDED "refused.expanded.pt", "tensor a: it repeats its storage"},
         {RECORDED "refused.list.pt", "no dict of tensors"},
+        {RECORDED "refused.two_levels.pt", "both under \"net\" and beside it"},
         {RECORDED "refused.big_zip.pt", "big-endian"},
         {RECORDED "refused.big_older.pt", "big-endian"},
         {RECORDED "refused.deflated.pt", "data.pkl is compressed"},

@@ -83,6 +83,7 @@ def record_refused():
     torch.save({"a": torch.ones(1, dtype=torch.complex64).conj()}, HERE / "refused.conjugated.pt")
     torch.save({"a": torch.ones(1).expand(1 << 30)}, HERE / "refused.expanded.pt")
     torch.save([torch.ones(1)], HERE / "refused.list.pt")
+    torch.save({"loss": torch.ones(1), "net": one}, HERE / "refused.two_levels.pt")
     with mock.patch("sys.byteorder", "big"):
         torch.save(one, HERE / "refused.big_zip.pt")
         torch.save(one, HERE / "refused.big_older.pt", _use_new_zipfile_serialization=False)
