@@ -220,10 +220,10 @@ bool meta_config_provide(checkpoint *source, qerror *err) {
         cJSON_Delete(source->config);
         source->config = make_config(&params, &sizes);
     }
-    /* Any other family computes something else than Llama does, whatever its tensors are called. */
-    const char *type = json_text(source->config, "model_type");
-    if (type && strcmp(type, "llama") != 0 && strcmp(type, "mistral") != 0) return true;
-    set_member(source->config, "model_type", cJSON_CreateString("llama"));
+    /* Mistral's family is Llama's with a window. */
+    if (!json_text(source->config, "model_type"))
+        set_member(source->config, "model_type",
+                   cJSON_CreateString(json_member(source->config, "sliding_window") ? "mistral" : "llama"));
     set_member(source->config, "tie_word_embeddings", cJSON_CreateBool(!sizes.has_head));
     return true;
 }

@@ -22,12 +22,6 @@ PLAIN_TYPES = {
     **{"BF16": "<u2", "F16": "<f2", "I16": "<i2", "U16": "<u2", "F32": "<f4", "I32": "<i4", "U32": "<u4"},
     **{"F64": "<f8", "C64": "<c8", "I64": "<i8", "U64": "<u8"},
 }
-ACTIVATIONS = {
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "relu": lambda x: np.maximum(x, 0),
-    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
-    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-}
 
 
 class FormatError(Exception):
@@ -127,17 +121,36 @@ def read_matrix(cursor, matrix):
     return (levels * scale + offset) * column_scales
 
 
-def read_tensor(cursor, entry):
-    if matrix := entry.get("matrix"):
-        slices = np.stack([read_matrix(cursor, matrix) for _ in range(matrix["slices"])])
-        return (slices.transpose(0, 2, 1) if matrix["transposed"] else slices).reshape(entry["shape"])
+def in_source_order(slices, order):
+    heads = slices.reshape(len(slices), -1, order["head_size"], slices.shape[-1]).copy()
+    paired = heads[:, : order["paired_heads"]]
+    if paired.size:
+        paired[:, :, 0::2], paired[:, :, 1::2] = np.split(paired.copy(), 2, axis=2)
+    if queries := order["group_queries"]:
+        groups = heads.shape[1] // (queries + 2)
+        kinds = np.split(heads, [groups * queries, groups * (queries + 1)], axis=1)
+        heads = np.concatenate([kind.reshape(len(slices), groups, -1) for kind in kinds], axis=2)
+    return heads.reshape(slices.shape)
+
+
+def as_source(slices, entry):
+    matrix, shape = entry["matrix"], entry["shape"]
+    if order := matrix.get("source_order"):
+        slices = in_source_order(slices, order)
+    if matrix["transposed"]:
+        slices = slices.reshape(-1, shape[-1], shape[-2]).transpose(0, 2, 1)
+    return slices.reshape(shape)
+
+
+def read_plain(cursor, entry):
     raw = cursor.take(math.prod(entry["shape"]) * np.dtype(PLAIN_TYPES[entry["dtype"]]).itemsize)
     cursor.skip_padding()
     return as_numbers(np.frombuffer(raw, np.uint8), entry["dtype"]).reshape(entry["shape"])
 
 
 class Model:
-    """`sections` holds each section's bytes, `index` each tensor's entry and `tensors` its values, all by name."""
+    """`sections` holds each section's bytes, `index` each tensor's entry, `tensors` its values as the source has them
+    and `slices` those of a matrix as they are stored, all by name."""
 
     def __init__(self, path):
         file = Cursor(Path(path).read_bytes())
@@ -165,59 +178,9 @@ class Model:
 
         tensors = Cursor(data)
         self.index = {entry["name"]: entry for entry in json.loads(self.sections["index"])}
-        self.tensors = {name: read_tensor(tensors, entry) for name, entry in self.index.items()}
+        self.tensors, self.slices = {}, {}
+        for name, entry in self.index.items():
+            if matrix := entry.get("matrix"):
+                self.slices[name] = np.stack([read_matrix(tensors, matrix) for _ in range(matrix["slices"])])
+            self.tensors[name] = as_source(self.slices[name], entry) if matrix else read_plain(tensors, entry)
         tensors.require_end("tensors")
-
-    def matrix(self, name):
-        """With a row for each output, whichever way the source had it."""
-        matrix, values = self.index[name]["matrix"], self.tensors[name]
-        return values.reshape(-1, matrix["rows"]).T if matrix["transposed"] else values.reshape(matrix["rows"], -1)
-
-    def logits(self, tokens):
-        """The logits at each position, computed in f64."""
-        decoder = json.loads(self.sections["decoder"])
-        activation = ACTIVATIONS[decoder["activation"]]
-
-        def bias(module):
-            return self.tensors[module["bias"]] if module["bias"] else 0
-
-        def apply(stage, x):
-            if norm := stage["norm"]:
-                if decoder["norm"] == "layer":
-                    x = x - x.mean(-1, keepdims=True)
-                x = x / np.sqrt((x * x).mean(-1, keepdims=True) + decoder["norm_epsilon"])
-                x = x * self.tensors[norm["weight"]] + bias(norm)
-            return np.hstack([x @ self.matrix(module["weight"]).T + bias(module) for module in stage["linear"]])
-
-        x = self.matrix(decoder["token_embedding"])[tokens].astype(np.float64)
-        if decoder["position_embedding"]:
-            x += self.matrix(decoder["position_embedding"])[: len(tokens)]
-        for layer in decoder["layers"]:
-            x += apply(layer["attention_out"], attend(decoder, apply(layer["qkv"], x)))
-            y = apply(layer["mlp_in"], x)
-            if decoder["gated_mlp"]:
-                gate, up = np.hsplit(y, 2)
-                y = activation(gate) * up
-            else:
-                y = activation(y)
-            x += apply(layer["mlp_out"], y)
-        return apply(decoder["head"], x)
-
-
-def rotate(heads, frequencies):
-    """RoPE on [head, position, element]."""
-    angle = np.outer(np.arange(heads.shape[1]), frequencies)
-    a, b, rest = np.split(heads, [len(frequencies), 2 * len(frequencies)], axis=-1)
-    return np.concatenate([a * np.cos(angle) - b * np.sin(angle), b * np.cos(angle) + a * np.sin(angle), rest], -1)
-
-
-def attend(decoder, qkv):
-    positions, heads, kv_heads = len(qkv), decoder["heads"], decoder["kv_heads"]
-    by_head = qkv.reshape(positions, -1, decoder["head_size"]).transpose(1, 0, 2)
-    queries, keys, values = np.split(by_head, [heads, heads + kv_heads])
-    queries, keys = rotate(queries, decoder["rope_frequencies"]), rotate(keys, decoder["rope_frequencies"])
-    kv_head = np.arange(heads) // (heads // kv_heads)
-    scores = queries @ keys[kv_head].transpose(0, 2, 1) * decoder["attention_scale"]
-    scores = np.where(np.tri(positions, dtype=bool), scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.hstack(weights / weights.sum(-1, keepdims=True) @ values[kv_head])

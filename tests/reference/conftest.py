@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,14 @@ def data_dir():
     if not os.environ.get("QPACK_TEST_DATA"):
         pytest.skip("QPACK_TEST_DATA does not name the folder of public test data")
     return Path(os.environ["QPACK_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoints(build_dir, tmp_path_factory):
+    """The unit tests' tiny models, each in the folder of its name."""
+    folder = tmp_path_factory.mktemp("tiny")
+    subprocess.run([build_dir / "tests/tools/write_tiny_models", folder], check=True, cwd=Path(__file__).parents[2])
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 """The tensors and logits that the unit tests are held to are transformers'. Set QPACK_RECORD=1 to write them anew."""
 
+import json
 import os
-import subprocess
 
 import numpy as np
 import pytest
@@ -38,12 +38,10 @@ def record_tensors(name, folder):
 
 
 @pytest.fixture(scope="module")
-def checkpoints(build_dir, tmp_path_factory):
+def checkpoints(request, tmp_path_factory):
     for name in tiny_models.IN_TRANSFORMERS if os.environ.get("QPACK_RECORD") else []:
         record_tensors(name, tmp_path_factory.mktemp(name))
-    folder = tmp_path_factory.mktemp("tiny")
-    subprocess.run([build_dir / "tests/tools/write_tiny_models", folder], check=True, cwd=tiny_models.DATA.parents[1])
-    return folder
+    return request.getfixturevalue("tiny_checkpoints")
 
 
 @pytest.mark.parametrize("name", ["llama", "tied_llama", "gpt2", *tiny_models.IN_TRANSFORMERS])
@@ -63,3 +61,39 @@ def test_transformers_runs_the_export_of_awq_as_qrun_runs_the_file(programs, che
         expected = load(programs.export(packed, tmp_path / "export"))(torch.tensor([tiny_models.PROMPT])).logits[0]
     logits = programs.logits(packed, tiny_models.PROMPT, "--kv-cache", "f32")
     assert np.median(np.abs(logits - expected.numpy()).max(axis=1)) < 0.02
+
+
+def split_as_meta_does(tensors, shard, shards):
+    def axis(name):
+        return 1 if name.endswith(("wo.weight", "w2.weight", "tok_embeddings.weight")) else 0
+
+    return {
+        name: values.tensor_split(shards, axis(name))[shard].clone() if values.dim() == 2 else values
+        for name, values in tensors.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "files"), [("meta", ["consolidated.00.pth", "consolidated.01.pth"]), ("gpt_fast", ["model.pth"])]
+)
+def test_pickles_with_a_params_json_give_the_recorded_logits(programs, checkpoints, tmp_path, name, files):
+    tensors = {
+        key: torch.from_numpy(values) for key, values in load_file(checkpoints / name / "model.safetensors").items()
+    }
+    for key in ("tok_embeddings.weight", "output.weight"):  # shards need an even vocabulary
+        tensors[key] = torch.cat([tensors[key], tensors[key][:1]])
+    for shard, file in enumerate(files):
+        torch.save(split_as_meta_does(tensors, shard, len(files)), tmp_path / file)
+    params = {
+        "dim": 72,
+        "n_layers": 2,
+        "n_heads": 6,
+        "n_kv_heads": 2,
+        "norm_eps": 1e-3,
+        "rope_theta": 500,
+        "vocab_size": -1,
+    }
+    (tmp_path / "params.json").write_text(json.dumps(params))
+    programs.pack(tmp_path, tmp_path / "model.qm", "none")
+    logits = programs.logits(tmp_path / "model.qm", tiny_models.PROMPT, "--kv-cache", "f32")[:: tiny_models.EVERY, :-1]
+    np.testing.assert_allclose(logits.ravel(), np.fromfile(tiny_models.logits_path(name), np.float32), atol=2e-4)

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import qm_reader
+import tiny_models
 import torch
 import transformers
+from qm_network import Network
 from safetensors.torch import load_file, save_file
 
 SPEC = Path(__file__).resolve().parents[2] / "SPEC.md"
@@ -144,7 +146,21 @@ def test_forward_pass_matches_qrun(programs, checkpoints, tmp_path, family, dtyp
 
     expected = programs.logits(tmp_path / "model.qm", tokens, "--kv-cache", "f32", "--device", "cpu")
 
-    np.testing.assert_allclose(qm_reader.Model(tmp_path / "model.qm").logits(tokens), expected, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(
+        Network(qm_reader.Model(tmp_path / "model.qm")).logits(tokens), expected, rtol=0, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", tiny_models.FAMILIES)
+def test_each_family_is_read_and_run_as_the_page_says(programs, tiny_checkpoints, tmp_path, name):
+    programs.pack(tiny_checkpoints / name, tmp_path / "model.qm", "none")
+    exported = load_file(programs.export(tmp_path / "model.qm", tmp_path / "export") / "model.safetensors")
+
+    model = qm_reader.Model(tmp_path / "model.qm")
+
+    assert all(same_bits(values, exported[name].numpy()) for name, values in model.tensors.items())
+    logits = tiny_models.kept_logits(lambda tokens: torch.from_numpy(Network(model).logits(tokens[0].numpy())[None]))
+    np.testing.assert_allclose(logits.ravel(), np.fromfile(tiny_models.logits_path(name), np.float32), atol=2e-4)
 
 
 def worked_examples():

@@ -32,7 +32,7 @@ static void expect_model(const char *location, const char *members, const char *
     qerror err;
     checkpoint source;
     assert_ok(checkpoint_open(&source, scratch_path("%s", location), &err));
-    char *text = must_format("{\"model_type\": \"llama\", %s}", members);
+    char *text = must_format("{%s}", members);
     cJSON *expected = json_parse(text, strlen(text), &err);
     assert_ok(expected);
     const cJSON *member;
@@ -49,7 +49,8 @@ static void expect_model(const char *location, const char *members, const char *
 
 TEST(the_shards_of_llama_2_and_3_join_to_the_whole) {
     static const char *const config =
-        "\"hidden_size\": 8, \"num_hidden_layers\": 1, \"num_attention_heads\": 4, \"num_key_value_heads\": 2, "
+        "\"model_type\": \"llama\", \"hidden_size\": 8, \"num_hidden_layers\": 1, \"num_attention_heads\": 4, "
+        "\"num_key_value_heads\": 2, "
         "\"head_dim\": 2, \"intermediate_size\": 6, \"vocab_size\": 10, \"max_position_embeddings\": 4096, "
         "\"rms_norm_eps\": 1e-6, \"rope_theta\": 1e4, \"rope_scaling\": null, \"sliding_window\": null, "
         "\"tie_word_embeddings\": false";
@@ -79,7 +80,10 @@ TEST(each_source_of_facts_has_its_turn) {
                  RECORDED "llama.safetensors");
     write_params("turns", TINY_PARAMS ", \"head_dim\": 2, \"sliding_window\": 64, \"rope_theta\": 1e6");
     write_text(scratch_path("turns/config.json"), "{\"model_type\": \"llama\"}");
-    expect_model("turns", "\"sliding_window\": 64, \"rope_theta\": 1e6, \"max_position_embeddings\": 32768", NULL);
+    expect_model(
+        "turns",
+        "\"model_type\": \"mistral\", \"sliding_window\": 64, \"rope_theta\": 1e6, \"max_position_embeddings\": 32768",
+        NULL);
     write_text(scratch_path("turns/config.json"), "{\"model_type\": \"mistral\", \"num_attention_heads\": 4, "
                                                   "\"eos_token_id\": 2, \"tie_word_embeddings\": true}");
     expect_model("turns", "\"eos_token_id\": 2, \"sliding_window\": null, \"tie_word_embeddings\": false", NULL);
