@@ -13,8 +13,8 @@ typedef struct {
     cJSON *chat_section;
 } text_tools;
 
-/* `limitation` gets one line if the packed model will lack something that a user expects, and stays empty otherwise.
- * Free the tools either way. */
+/* `limitation` gets one line if the packed model will lack something that a user expects, or if a chat format was
+ * chosen for it, and stays empty otherwise. Free the tools either way. */
 bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools, buffer *limitation,
                   qerror *err);
 void text_tools_free(text_tools *tools);

@@ -6,6 +6,7 @@
 #include "quantize/evaluate.h"
 #include "quantize/plan.h"
 #include "quantize/stream.h"
+#include "quantize/tokenizer_files.h"
 #include "runtime/forward.h"
 
 #include <string.h>
@@ -61,7 +62,8 @@ static bool check_reads_text(const packer *job, const char *option, const char *
     if (!job->stock.is_runnable)
         return fail(err, "%s: qpack cannot run the architecture \"%s\"; %s", option,
                     checkpoint_architecture(&job->source), way_out);
-    return job->tools.tokenizer || fail(err, "%s: %s has no tokenizer.json; %s", option, job->source.folder, way_out);
+    return job->tools.tokenizer ||
+           fail(err, "%s: %s has no " TOKENIZER_FILES "; %s", option, job->source.folder, way_out);
 }
 
 /* Whatever can be wrong with it should show before the long part. */

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-#define GPT2_PATTERN "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+#define SENTENCEPIECE_SPACE "\u2581"
 
 /* Digits goes by Rust's tables, which have these numbers of Unicode 17 too. */
 #define DIGIT_PATTERN "[\\p{N}\\x{11DE0}-\\x{11DE9}\\x{16FF4}-\\x{16FF6}]"
@@ -27,6 +27,10 @@ static bool add_step(tokenizer_section *section, step_row step, const char *text
     step.replacement = string_list_add(&section->texts, span_of_text(replacement));
     section->steps[section->step_count++] = step;
     return true;
+}
+
+static bool add_nfc(tokenizer_section *section, qerror *err) {
+    return add_step(section, (step_row){.kind = STEP_NFC}, "", "", err);
 }
 
 static bool add_prepend(tokenizer_section *section, prepend_mode mode, const char *text, qerror *err) {
@@ -63,6 +67,34 @@ void import_word_split(tokenizer_section *section, const char *space) {
     free(pattern);
 }
 
+/* `regex` may be NULL. */
+static bool add_byte_level(tokenizer_section *section, bool prefix_space, const char *regex, qerror *err) {
+    bool ok = (!prefix_space || add_prepend(section, PREPEND_IF_MISSING, " ", err)) &&
+              (!regex || add_regex_split(section, regex, SPLIT_ISOLATED, false, err));
+    section->flags |= TOKENIZER_BYTE_LEVEL;
+    return ok;
+}
+
+/* Implied pipelines */
+
+bool import_byte_level_pipeline(tokenizer_section *section, bool nfc, bool prefix_space, const char *regex,
+                                qerror *err) {
+    if (nfc && !add_nfc(section, err)) return false;
+    section->normalizer_steps = (uint32_t)section->step_count;
+    return add_byte_level(section, prefix_space, regex, err);
+}
+
+bool import_sentencepiece_pipeline(tokenizer_section *section, piece_decoding *decoding, bool dummy_prefix,
+                                   qerror *err) {
+    bool ok = (!dummy_prefix || add_prepend(section, PREPEND_ALWAYS, SENTENCEPIECE_SPACE, err)) &&
+              add_replace(section, " ", SENTENCEPIECE_SPACE, err);
+    section->normalizer_steps = (uint32_t)section->step_count;
+    section->flags |= TOKENIZER_FUSE_UNKNOWN | (dummy_prefix ? TOKENIZER_STRIP_SPACE : 0);
+    decoding->from = SENTENCEPIECE_SPACE;
+    decoding->to = " ";
+    return ok;
+}
+
 /* Fields that several components share */
 
 static bool read_replacement(const cJSON *component, const char **from, const char **to, qerror *err) {
@@ -94,7 +126,7 @@ static bool read_metaspace(const cJSON *component, const char **space, int *sche
 
 static bool import_nfc(pipeline *self, const cJSON *component, qerror *err) {
     (void)component;
-    return add_step(self->section, (step_row){.kind = STEP_NFC}, "", "", err);
+    return add_nfc(self->section, err);
 }
 
 static bool import_prepend(pipeline *self, const cJSON *component, qerror *err) {
@@ -112,12 +144,9 @@ static bool import_replace(pipeline *self, const cJSON *component, qerror *err) 
 static bool import_byte_level(pipeline *self, const cJSON *component, qerror *err) {
     bool add_prefix_space = true, use_regex = true;
     if (self->section->flags & TOKENIZER_BYTE_LEVEL) return fail(err, "it occurs twice");
-    bool ok = json_get_bool(component, "add_prefix_space", &add_prefix_space, err) &&
-              json_get_bool(component, "use_regex", &use_regex, err) &&
-              (!add_prefix_space || add_prepend(self->section, PREPEND_IF_MISSING, " ", err)) &&
-              (!use_regex || add_regex_split(self->section, GPT2_PATTERN, SPLIT_ISOLATED, false, err));
-    self->section->flags |= TOKENIZER_BYTE_LEVEL;
-    return ok;
+    return json_get_bool(component, "add_prefix_space", &add_prefix_space, err) &&
+           json_get_bool(component, "use_regex", &use_regex, err) &&
+           add_byte_level(self->section, add_prefix_space, use_regex ? GPT2_PATTERN : NULL, err);
 }
 
 static bool import_digits(pipeline *self, const cJSON *component, qerror *err) {
@@ -211,8 +240,8 @@ static bool set_piece_replacement(pipeline *self, const char *from, const char *
     if (self->decoding->from || self->decoding->byte_fallback || self->has_fused)
         return fail(err, "this release implements it only as the first decoder");
     if (strlen(to) > strlen(from)) return fail(err, "this release implements no replacement that lengthens a token");
-    self->decoding->from = from;
-    self->decoding->to = to;
+    self->decoding->from = arena_format(&self->section->pool, "%s", from);
+    self->decoding->to = arena_format(&self->section->pool, "%s", to);
     return true;
 }
 
@@ -332,9 +361,6 @@ static bool import_stage(pipeline *self, const stage_row *stage, const cJSON *to
 
 bool import_pipeline(const cJSON *tokenizer_json, tokenizer_section *section, piece_decoding *decoding, qerror *err) {
     pipeline self = {.section = section, .decoding = decoding};
-    section->steps = arena_alloc(&section->pool, TOKENIZER_MAX_STEPS, sizeof *section->steps);
-    section->prefix_ids = arena_alloc(&section->pool, TOKENIZER_MAX_FRAME_TOKENS, sizeof *section->prefix_ids);
-    section->suffix_ids = arena_alloc(&section->pool, TOKENIZER_MAX_FRAME_TOKENS, sizeof *section->suffix_ids);
     if (!import_stage(&self, &normalizer, tokenizer_json, err)) return false;
     section->normalizer_steps = (uint32_t)section->step_count;
     if (!import_stage(&self, &pre_tokenizer, tokenizer_json, err) ||

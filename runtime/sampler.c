@@ -36,8 +36,11 @@ void sampling_to_json(const sampling *settings, cJSON *object) {
 }
 
 sampler sampler_make(const sampling *settings, uint32_t choices, uint64_t seed) {
-    return (sampler){
-        *settings, {seed}, choices, must_alloc(choices, sizeof(candidate)), must_alloc(choices, sizeof(bool))};
+    return (sampler){*settings,
+                     {seed},
+                     choices,
+                     .candidates = must_alloc(choices, sizeof(candidate)),
+                     .is_penalized = must_alloc(choices, sizeof(bool))};
 }
 
 void sampler_free(sampler *self) {
@@ -132,6 +135,8 @@ static double total_weight(const candidate *all, size_t count) {
 int32_t sampler_pick(sampler *self, float *logits, const int32_t *history, size_t history_count) {
     const sampling *settings = &self->settings;
     if (settings->repeat_penalty != 1) penalize(self, logits, history, history_count);
+    for (size_t i = 0; self->gaps && i < self->gaps->count; i++)
+        logits[self->gaps->ids[i]] = -INFINITY;
     int32_t best = best_id(logits, self->choices);
     if (settings->temperature == 0 || !isfinite(logits[best])) return best;
 

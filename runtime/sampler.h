@@ -4,6 +4,7 @@
 
 #include "common/json.h"
 #include "common/random.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 typedef struct {
     double temperature; /* 0 is greedy */
@@ -23,7 +24,8 @@ void sampling_to_json(const sampling *settings, cJSON *object);
 typedef struct {
     sampling settings;
     random_state random;
-    uint32_t choices; /* only ids below this are chosen */
+    uint32_t choices;       /* only ids below this are chosen */
+    const token_list *gaps; /* or NULL: ids below that which are never chosen either */
     struct candidate *candidates;
     bool *is_penalized;
 } sampler;

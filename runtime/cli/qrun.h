@@ -10,8 +10,8 @@ typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_choice;
 /* Counts and numbers are UNSET unless given. */
 typedef struct {
     const char *prompt, *prompt_file, *token_ids, *system, *logits_path, *perplexity, *reference;
-    text_list stops;
-    bool raw, interactive, tokenize, step, bench, profile, json, exact, no_speculation;
+    text_list stops, variables;
+    bool raw, chat, interactive, tokenize, step, bench, profile, json, exact, no_speculation;
     int64_t max_new_tokens, top_k, seed, context, threads, prefill, decode, depth, samples, chunks;
     int64_t batch_size; /* 1 unless given */
     double temperature, top_p, min_p, repeat_penalty;
@@ -23,6 +23,7 @@ typedef struct {
     model model;
     tokenizer *tokenizer;    /* NULL until load_tokenizer() */
     chat chat;               /* its template is NULL unless prompts go through one */
+    bool holds_chat_back;    /* the file has a chat format that is used only on request, and there was none */
     session *session;        /* NULL until start_session() */
     forward_options options; /* the session's */
     char *announced;         /* the description of its device, as last printed */
@@ -31,6 +32,15 @@ typedef struct {
 
 /* Also opens the chat, unless the prompt is to stay raw. */
 bool load_tokenizer(qrun *run, qerror *err);
+
+/* load_tokenizer(), and then what the command line says about the chat. */
+bool prepare_for_prompts(qrun *run, qerror *err);
+
+/* Reads the NAME=JSON of --var. The caller frees both. */
+bool parse_variable(const char *assignment, char **name, cJSON **value, qerror *err);
+
+/* The first of the options given that need the chat template, or NULL. */
+const char *chat_option(const qrun_arguments *args);
 
 /* Appends the conversation's tokens, up to where the assistant answers. */
 bool encode_chat(qrun *run, token_list *tokens, qerror *err);

@@ -5,6 +5,7 @@
 #include "runtime/perplexity.h"
 #include "runtime/sampler.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -34,6 +35,16 @@ static command choose_command(const qrun_arguments *args) {
     return (command){GENERATE, "generation", run_generate};
 }
 
+static void check_variable(const command_line *line, const char *assignment) {
+    qerror err;
+    char *name;
+    cJSON *value;
+    bool ok = parse_variable(assignment, &name, &value, &err);
+    free(name);
+    cJSON_Delete(value);
+    if (!ok) usage_error(line, "%s", err.message);
+}
+
 static void check_arguments(const command_line *line, const qrun_arguments *args, command chosen) {
     command_line_check_mode(line, chosen.mode, chosen.name);
     int prompts = !!args->prompt + !!args->prompt_file + !!args->token_ids;
@@ -42,8 +53,11 @@ static void check_arguments(const command_line *line, const qrun_arguments *args
         usage_error(line, "give a prompt with --prompt, with --file or through a pipe, or use --interactive");
     if (args->perplexity && args->context != UNSET && args->context < MIN_CHUNK_TOKENS)
         usage_error(line, "--perplexity needs -c of at least %d", MIN_CHUNK_TOKENS);
-    if (args->system && (args->raw || args->token_ids))
-        usage_error(line, "--system needs the chat template, which %s leaves out", args->raw ? "--raw" : "--tokens");
+    if (chat_option(args) && (args->raw || args->token_ids))
+        usage_error(line, "%s needs the chat template, which %s leaves out", chat_option(args),
+                    args->raw ? "--raw" : "--tokens");
+    for (size_t i = 0; i < args->variables.count; i++)
+        check_variable(line, args->variables.items[i]);
     for (size_t i = 0; i < args->stops.count; i++) {
         const char *stop = args->stops.items[i];
         if (!*stop || text_valid_utf8(stop, strlen(stop)) < strlen(stop))
@@ -76,6 +90,10 @@ int main(int argc, char **argv) {
         {"tokens", 0, "1,2,3", "give the prompt as token ids", .text = &args.token_ids, .modes = GENERATE | LOGITS},
         {"interactive", 'i', NULL, "hold a conversation", .flag = &args.interactive, .modes = INTERACTIVE},
         {"system", 0, "TEXT", "the system message", .text = &args.system, .modes = READS_TEXT},
+        {"var", 0, "NAME=JSON", "set a variable of the chat template; may be repeated",
+         .texts = &args.variables, .modes = READS_TEXT},
+        {"chat", 0, NULL, "use the chat template even if the model is taken for a base model",
+         .flag = &args.chat, .modes = READS_TEXT},
         {"raw", 0, NULL, "take the prompt as it is, without the chat template", .flag = &args.raw},
         {"max-new-tokens", 'n', "N", "default: until the model stops or the context is full",
          .count = &args.max_new_tokens, .max = INT32_MAX, .modes = SAMPLES},
@@ -132,6 +150,7 @@ int main(int argc, char **argv) {
         .examples = "Examples:\n"
                     "  qrun model.qm --prompt \"What is the capital of France?\"\n"
                     "  qrun model.qm --interactive --temperature 0.7\n"
+                    "  qrun model.qm -p \"Hello\" --system \"Be brief.\" --var enable_thinking=false\n"
                     "  qrun model.qm --raw -p \"Once upon a time\" -n 50\n"
                     "  qrun model.qm --tokens 1,2,3 --logits logits.npy\n"
                     "  qrun model.qm --perplexity text.txt --reference original.qm\n"

@@ -14,6 +14,7 @@
 typedef struct {
     generation_settings settings;
     sampler samplers[MAX_SEQUENCES];
+    token_list gaps;
     guesser guesser;
     generator generator;
     int64_t seed;
@@ -59,13 +60,17 @@ static bool speaker_start(speaker *self, qrun *run, qerror *err) {
         return false;
     for (size_t i = 0; i < args->stops.count; i++)
         self->settings.stops[self->settings.stop_count++] = args->stops.items[i];
-    /* Rows past the tokenizer's last id only pad the vocabulary. */
+    if (run->holds_chat_back) fputs("chat: off, as this is taken for a base model; --chat turns it on\n", stderr);
+    /* Rows that the tokenizer has no token for only pad the vocabulary. */
     uint32_t choices = session_vocabulary(run->session);
     if (run->tokenizer) choices = MIN_OF(choices, MAX_OF(tokenizer_size(run->tokenizer), 1));
+    if (run->tokenizer) tokenizer_list_gaps(run->tokenizer, choices, &self->gaps);
     sampling chosen = choose_sampling(args, &self->settings);
     self->seed = args->seed == UNSET ? fresh_seed() : args->seed;
-    for (uint32_t i = 0; i < args->batch_size; i++)
+    for (uint32_t i = 0; i < args->batch_size; i++) {
         self->samplers[i] = sampler_make(&chosen, choices, (uint64_t)self->seed + i);
+        self->samplers[i].gaps = &self->gaps;
+    }
     self->guesser = guesser_make(session_backend(run->session)->guess_cost);
     self->generator = (generator){
         .session = run->session,
@@ -85,6 +90,7 @@ static bool speaker_start(speaker *self, qrun *run, qerror *err) {
 static void speaker_free(speaker *self) {
     for (size_t i = 0; i < self->generator.sequences; i++)
         sampler_free(&self->samplers[i]);
+    token_list_free(&self->gaps);
     generation_settings_free(&self->settings);
 }
 
@@ -265,7 +271,7 @@ bool run_interactive(qrun *run, qerror *err) {
     conversation talk = {.run = run};
     buffer opening = {0};
     bool has_opening = run->args->prompt || run->args->prompt_file;
-    bool ok = load_tokenizer(run, err) && (!has_opening || read_prompt_text(run->args, &opening, err)) &&
+    bool ok = prepare_for_prompts(run, err) && (!has_opening || read_prompt_text(run->args, &opening, err)) &&
               speaker_start(&talk.voice, run, err);
     talk.opening_messages = chat_length(&run->chat);
     if (ok && isatty(STDIN_FILENO)) {

@@ -19,7 +19,7 @@ typedef struct {
 /* A link in the word being merged. */
 typedef struct {
     uint32_t id, previous, next;
-    uint32_t rank; /* of the merge with the next symbol, or NO_ROW */
+    uint32_t merge; /* the row that joins it to the next symbol, or NO_ROW */
 } symbol;
 
 struct bpe {
@@ -40,8 +40,8 @@ bpe *bpe_open(const tokenizer_section *section) {
     model->section = section;
     model->cache = must_alloc(CACHE_SLOTS, sizeof *model->cache);
     hash_index_init(&model->merges, section->merge_count);
-    for (uint32_t rank = 0; rank < section->merge_count; rank++)
-        hash_index_add(&model->merges, pair_key(section->merges[rank].left, section->merges[rank].right), rank);
+    for (uint32_t row = 0; row < section->merge_count; row++)
+        hash_index_add(&model->merges, pair_key(section->merges[row].left, section->merges[row].right), row);
     hash_index *words = &model->whole_words;
     hash_index_init(words, section->pieces.count);
     for (uint32_t id = 0; id < section->pieces.count; id++)
@@ -62,12 +62,12 @@ void bpe_close(bpe *model) {
 
 /* Look-ups */
 
-static uint32_t find_rank(const bpe *model, uint32_t left, uint32_t right) {
+static uint32_t find_merge(const bpe *model, uint32_t left, uint32_t right) {
     const merge_row *merges = model->section->merges;
-    uint32_t rank = hash_index_first(&model->merges, pair_key(left, right));
-    while (rank != NO_ROW && (merges[rank].left != left || merges[rank].right != right))
-        rank = hash_index_next(&model->merges, rank);
-    return rank;
+    uint32_t row = hash_index_first(&model->merges, pair_key(left, right));
+    while (row != NO_ROW && (merges[row].left != left || merges[row].right != right))
+        row = hash_index_next(&model->merges, row);
+    return row;
 }
 
 static uint32_t find_whole_word(const bpe *model, span word, uint64_t key) {
@@ -151,11 +151,13 @@ static uint64_t heap_pop(bpe *model) {
 
 static void offer_merge(bpe *model, uint32_t position) {
     symbol *left = &model->symbols[position];
-    left->rank = left->next < model->symbol_count ? find_rank(model, left->id, model->symbols[left->next].id) : NO_ROW;
-    if (left->rank != NO_ROW) heap_push(model, pair_key(left->rank, position));
+    bool has_next = left->next < model->symbol_count;
+    left->merge = has_next ? find_merge(model, left->id, model->symbols[left->next].id) : NO_ROW;
+    if (left->merge != NO_ROW) heap_push(model, pair_key(model->section->merges[left->merge].rank, position));
 }
 
 static void merge_symbols(bpe *model) {
+    const merge_row *merges = model->section->merges;
     /* Each merge takes one entry and offers two at most. */
     model->heap = must_reserve(model->heap, &model->heap_capacity, 2 * model->symbol_count, sizeof *model->heap);
     for (uint32_t position = 0; position < model->symbol_count; position++)
@@ -164,10 +166,10 @@ static void merge_symbols(bpe *model) {
         uint64_t entry = heap_pop(model);
         uint32_t rank = (uint32_t)(entry >> 32), position = (uint32_t)entry;
         symbol *left = &model->symbols[position];
-        if (left->rank != rank) continue; /* one of the pair has merged since */
+        if (left->merge == NO_ROW || merges[left->merge].rank != rank) continue; /* one of the pair has merged since */
         symbol *right = &model->symbols[left->next];
-        right->rank = NO_ROW;
-        left->id = model->section->merges[rank].result;
+        right->merge = NO_ROW;
+        left->id = merges[left->merge].result;
         left->next = right->next;
         if (left->next < model->symbol_count) model->symbols[left->next].previous = position;
         if (left->previous != NO_SYMBOL) offer_merge(model, left->previous);

@@ -127,6 +127,29 @@ static bool encode_raw_stretch(encoding *job, size_t start, size_t end, bool at_
            cut_added_tokens(job, tokens, &job->normalized, at_start, encode_normalized_stretch);
 }
 
+static bool encode_input(encoding *job) {
+    return cut_added_tokens(job, &job->tokenizer->raw_tokens, &job->input, true, encode_raw_stretch);
+}
+
+static bool encode_chat(encoding *job, span text) {
+    bool ok = true;
+    while (ok && text.size > 0) {
+        marked_text_clear(&job->input);
+        marks_read(&job->input, marks_take_part(&text));
+        ok = encode_input(job);
+    }
+    return ok;
+}
+
+static bool encode_text(encoding *job, span text) {
+    const tokenizer_section *section = &job->tokenizer->section;
+    span_append(&job->input.text, text);
+    token_list_extend(job->out, (const int32_t *)section->prefix_ids, section->prefix_count);
+    if (!encode_input(job)) return false;
+    token_list_extend(job->out, (const int32_t *)section->suffix_ids, section->suffix_count);
+    return true;
+}
+
 bool tokenizer_encode(tokenizer *self, const char *text, size_t size, encode_mode mode, token_list *out, qerror *err) {
     if (size > MAX_TEXT_BYTES)
         return fail(err, "the text has %zu bytes, and the tokenizer takes at most %d", size, MAX_TEXT_BYTES);
@@ -139,15 +162,7 @@ bool tokenizer_encode(tokenizer *self, const char *text, size_t size, encode_mod
         .work_left = BASE_WORK + WORK_PER_BYTE * size,
     };
     size_t first = out->count;
-    if (mode == ENCODE_CHAT) {
-        marks_read(&job.input, input);
-    } else {
-        span_append(&job.input.text, input);
-        token_list_extend(out, (const int32_t *)self->section.prefix_ids, self->section.prefix_count);
-    }
-    bool ok = cut_added_tokens(&job, &self->raw_tokens, &job.input, true, encode_raw_stretch);
-    if (mode == ENCODE_TEXT)
-        token_list_extend(out, (const int32_t *)self->section.suffix_ids, self->section.suffix_count);
+    bool ok = mode == ENCODE_CHAT ? encode_chat(&job, input) : encode_text(&job, input);
     if (!ok) out->count = first;
     marked_text_free(&job.input);
     marked_text_free(&job.normalized);

@@ -1,6 +1,7 @@
 #include "runtime/tokenizer/marks.h"
 
 #include "runtime/tokenizer/rewrite.h"
+#include "runtime/tokenizer/tokenizer.h"
 #include "runtime/tokenizer/unicode.h"
 
 #include <stdlib.h>
@@ -19,12 +20,27 @@ void marks_write(buffer *out, span text, const spelling_set *spellings) {
     rewrite_replace(out, span_slice(text, copied, text.size), mark, doubled_mark, SIZE_MAX);
 }
 
+static size_t count_marks(span text, size_t at) {
+    size_t run = 0;
+    for (; span_starts_with(span_slice(text, at, text.size), mark); at += mark.size)
+        run++;
+    return run;
+}
+
+span marks_take_part(span *rest) {
+    span text = *rest, cut = span_of_text(TOKENIZER_CUT);
+    size_t end = span_find(text, 0, cut);
+    while (end < text.size && count_marks(text, end + cut.size) % 2) /* its U+FDD0 is half of a doubled one */
+        end = span_find(text, end + cut.size, cut);
+    *rest = span_slice(text, MIN_OF(end + cut.size, text.size), text.size);
+    return span_slice(text, 0, end);
+}
+
 void marks_read(marked_text *out, span text) {
     for (size_t at = 0; at < text.size;) {
-        size_t found = span_find(text, at, mark), run = 0;
+        size_t found = span_find(text, at, mark), run = count_marks(text, found);
         span_append(&out->text, span_slice(text, at, found));
-        for (at = found; span_starts_with(span_slice(text, at, text.size), mark); at += mark.size)
-            run++;
+        at = found + run * mark.size;
         size_t marked = out->text.size;
         if (run % 2 && marked > 0) {
             unicode_previous(span_of_buffer(&out->text), &marked);

@@ -1,6 +1,7 @@
 /* How a user's message keeps special tokens out on its way through a chat template. The noncharacter U+FDD0 follows
  * the first character of each spelling, and marks that character; a U+FDD0 of the message's own is doubled. The
- * encoder takes the marks out again, and passes over any special token that holds a marked character. */
+ * encoder takes the marks out again, and passes over any special token that holds a marked character. A marked U+FDD1,
+ * which only a template can write, is a cut. */
 #pragma once
 
 #include "runtime/tokenizer/spellings.h"
@@ -14,6 +15,9 @@ typedef struct {
 
 /* Appends `text` with a mark on every spelling, overlapping ones too. */
 void marks_write(buffer *out, span text, const spelling_set *spellings);
+
+/* Takes from *rest the text up to the next cut, or all of it. The cut is dropped. */
+span marks_take_part(span *rest);
 
 /* Fills an empty `out` from text that marks_write() may have had a part in. */
 void marks_read(marked_text *out, span text);

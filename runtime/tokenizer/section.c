@@ -52,12 +52,13 @@ static void write_strings(buffer *out, const string_list *list) {
     free(sizes);
 }
 
-/* Results mostly rise by 0 or 1 from rank to rank, so their differences are stored. */
+/* Results and ranks mostly rise by 0 or 1 from row to row, so their differences are stored. */
 static void write_merges(buffer *out, const merge_row *merges, size_t count) {
     merge_row *stored = must_alloc(count, sizeof *stored);
     for (size_t i = 0; i < count; i++) {
         stored[i] = merges[i];
         stored[i].result -= i ? merges[i - 1].result : 0;
+        stored[i].rank -= i ? merges[i - 1].rank : 0;
     }
     write_table(out, stored, count, sizeof *stored);
     free(stored);
@@ -154,8 +155,10 @@ static bool read_tables(tokenizer_section *section, span bytes, qerror *err) {
         read_table(&in, &section->prefix_count, sizeof(uint32_t), TOKENIZER_MAX_FRAME_TOKENS, "leading tokens");
     section->suffix_ids =
         read_table(&in, &section->suffix_count, sizeof(uint32_t), TOKENIZER_MAX_FRAME_TOKENS, "trailing tokens");
-    for (size_t i = 1; i < section->merge_count; i++)
+    for (size_t i = 1; i < section->merge_count; i++) {
         section->merges[i].result += section->merges[i - 1].result;
+        section->merges[i].rank += section->merges[i - 1].rank;
+    }
     return in.ok && (in.rest.size == 0 || fail(err, "%zu bytes follow its last table", in.rest.size));
 }
 

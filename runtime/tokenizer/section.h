@@ -35,7 +35,8 @@ enum {
     ADDED_STRIP_LEFT = 2,
     ADDED_STRIP_RIGHT = 4,
     ADDED_SINGLE_WORD = 8,
-    ADDED_ALL_FLAGS = 15,
+    ADDED_NORMAL_FORM = 16, /* with ADDED_NORMALIZED: the spelling is searched for as it is */
+    ADDED_ALL_FLAGS = 31,
 };
 
 typedef enum { STEP_NFC, STEP_REPLACE, STEP_PREPEND, STEP_SPLIT, STEP_KINDS } step_kind;
@@ -67,6 +68,7 @@ typedef struct {
 
 typedef struct {
     uint32_t left, right, result;
+    uint32_t rank; /* the lowest is made first; merges may share one */
 } merge_row;
 
 /* Numbered strings. A zeroed list is empty. */
@@ -94,7 +96,7 @@ typedef struct {
     step_row *steps;
     added_row *added;
     character_row *characters; /* by ascending code */
-    merge_row *merges;         /* by rank */
+    merge_row *merges;
     uint32_t *prefix_ids, *suffix_ids;
     size_t step_count, added_count, character_count, merge_count, prefix_count, suffix_count;
 } tokenizer_section;

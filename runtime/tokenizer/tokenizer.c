@@ -38,6 +38,10 @@ static bool index_added_token(tokenizer *self, const added_row *token, qerror *e
         return true;
     }
     self->has_normalized_special |= special;
+    if (token->flags & ADDED_NORMAL_FORM) {
+        spelling_set_add(&self->normalized_tokens, text, token);
+        return true;
+    }
     return add_normalized_spelling(section, token, false, &self->normalized_tokens, err) &&
            (!special || add_normalized_spelling(section, token, true, &self->special_spellings, err));
 }
@@ -90,6 +94,11 @@ const char *tokenizer_piece(const tokenizer *self, int32_t id, size_t *size) {
 
 bool tokenizer_is_special(const tokenizer *self, int32_t id) {
     return has_id(self, id) && self->section.token_flags[id] & TOKEN_SPECIAL;
+}
+
+void tokenizer_list_gaps(const tokenizer *self, uint32_t limit, token_list *gaps) {
+    for (uint32_t id = 0; id < MIN_OF(limit, tokenizer_size(self)); id++)
+        if (string_list_get(&self->section.pieces, id).size == 0) token_list_append(gaps, (int32_t)id);
 }
 
 int32_t tokenizer_find(const tokenizer *self, const char *text) {

@@ -1,4 +1,4 @@
-/* Text to token ids and back, from the "tokenizer" section of SPEC.md. The ids equal the tokenizers library's. */
+/* Text to token ids and back, from the "tokenizer" section of SPEC.md. docs/text.md says whose ids these equal. */
 #pragma once
 
 #include "common/buffer.h"
@@ -23,6 +23,12 @@ void tokenizer_close(tokenizer *self);
 
 /* The highest id plus one. */
 uint32_t tokenizer_size(const tokenizer *self);
+
+/* Appends the ids below both that size and `limit` that have no token. */
+void tokenizer_list_gaps(const tokenizer *self, uint32_t limit, token_list *gaps);
+
+/* Divides a rendered chat into parts that are encoded alone. No escaped message holds it. */
+#define TOKENIZER_CUT "\ufdd1\ufdd0"
 
 typedef enum {
     ENCODE_TEXT, /* plain text, between the BOS and EOS that the tokenizer asks for */

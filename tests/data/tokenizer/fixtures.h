@@ -34,7 +34,10 @@ static inline void fixture_apply(cJSON *object, const cJSON *changes) {
 static inline bool fixture_import(const char *base, const cJSON *changes, buffer *section, qerror *err) {
     cJSON *description = fixture_read(base);
     fixture_apply(description, changes);
-    bool ok = tokenizer_import(description, section, err);
+    tokenizer_draft draft;
+    draft_start(&draft);
+    bool ok = import_tokenizer_json(&draft, description, err) && draft_finish(&draft, section, err);
+    draft_free(&draft);
     cJSON_Delete(description);
     return ok;
 }

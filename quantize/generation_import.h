@@ -1,0 +1,8 @@
+/* Builds the "generation" section of SPEC.md: what ends a text, and the model's sampling defaults. */
+#pragma once
+
+#include "quantize/text_settings.h"
+#include "runtime/tokenizer/tokenizer.h"
+
+/* `chat_stops` is a list of spellings that end an answer. It and `encoder` may be NULL. */
+cJSON *generation_import(const text_settings *settings, const tokenizer *encoder, const cJSON *chat_stops, qerror *err);
