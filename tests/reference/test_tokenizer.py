@@ -5,9 +5,9 @@ import random
 import unicodedata
 
 import pytest
+from tokenizer_files import read_vectors
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-VECTOR_END = "\n__ggml_vocab_test__\n"
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -89,11 +89,8 @@ def test_random_unicode(family):
 )
 def test_llama_cpp_vectors(family, vectors, prefix, data_dir):
     _, encode = family
-    texts = (data_dir / f"vectors/ggml-vocab-{vectors}.gguf.inp").read_bytes().decode().split(VECTOR_END)[:-1]
-    lines = (data_dir / f"vectors/ggml-vocab-{vectors}.gguf.out").read_text().splitlines()
-    assert texts
-    for text, line in zip(texts, lines, strict=True):
-        assert encode(text) == prefix + [int(word) for word in line.split()], text
+    for text, ids in read_vectors(data_dir, vectors):
+        assert encode(text) == prefix + ids, text
 
 
 @pytest.mark.parametrize("family", ["gpt2"], indirect=True)

@@ -43,6 +43,11 @@ TEST(help_version_and_wrong_usage) {
     expect_one_message(2, "qrun chat.qm -p x --tokens 1", "only one");
     expect_one_message(2, "qrun chat.qm -p x --depth 5", "--depth does not go with");
     expect_one_message(2, "qrun chat.qm -p x --raw --system y", "--raw");
+    expect_one_message(2, "qrun chat.qm -p x --raw --chat", "--chat needs the chat template");
+    expect_one_message(2, "qrun chat.qm --tokens 1 --var a=1", "--var needs the chat template");
+    expect_one_message(2, "qrun chat.qm -p x --var a", "NAME=JSON");
+    expect_one_message(2, "qrun chat.qm -p x --var a=False", "--var a takes JSON");
+    expect_one_message(2, "qrun chat.qm -p x --var 'messages=[]'", "cannot set messages");
     expect_one_message(2, "qinfo chat.qm --map --verify", "does not go with");
 }
 
@@ -107,6 +112,51 @@ TEST(prompts_go_through_the_template_as_text) {
     assert_string_equal(out.data, "[256, 117, 120, 10, 121, 257, 97]\n");
     run(0, "printf '\\377<e>\\0\\r\\n' | qrun chat.qm --tokenize --raw");
     assert_string_equal(out.data, "[255, 257, 0, 13, 10]\n");
+}
+
+TEST(template_variables_come_from_the_command_line) {
+    run(0, "cp -r chat vars && echo '{{ bos_token if loud is not false }}{{ extra.b[1] if extra }}' "
+           ">vars/chat_template.jinja && qpack vars vars.qm >&2 && qrun vars.qm --tokenize -p x");
+    assert_string_equal(out.data, "[256]\n");
+    run(0, "qrun vars.qm --tokenize -p x --var loud=true --var loud=false --var 'extra={\"b\": [1, \"=\"]}'");
+    assert_string_equal(out.data, "[61]\n");
+    assert_int_equal(errors.size, 0);
+    run(0, "qrun vars.qm --tokenize -p x --var 'bos_token=\"<e>\"' --var lou=false");
+    assert_string_equal(out.data, "[257]\n");
+    assert_contains(errors.data, "--var lou has no effect");
+}
+
+TEST(a_base_models_chat_format_waits_for_a_request) {
+    run(0, "cp -r chat base && rm base/tokenizer_config.json && qpack base plain.qm");
+    expect_one_message(1, "qrun plain.qm -p x --chat", "--chat needs a chat template, and plain.qm has none");
+    qerror err;
+    packer job;
+    assert_ok(pack_plan(&job, scratch_path("base"), &(rule_set){0}, NULL, &err) &&
+              qwriter_add_json(&job.writer, SECTION_CHAT, cJSON_Parse("{\"template\": \"<b>\", \"on_request\": true}"),
+                               &err) &&
+              pack_write(&job, scratch_path("base.qm"), &(pack_options){0}, &err));
+    pack_free(&job);
+    run(0, "for option in '' --chat '--system S' '--var a=1'; do qrun base.qm --tokenize -p x $option; done");
+    assert_string_equal(out.data, "[120]\n[256]\n[256]\n[256]\n");
+    run(0, "qrun base.qm -p x -n 1");
+    assert_contains(errors.data, "--chat turns it on");
+}
+
+/* The tokenizer keeps the letters a to e, and the model's other 296 rows are padding. */
+TEST(no_id_without_a_token_is_ever_chosen) {
+    static const char *const settings[] = {"", "--temperature 9 -s 1",
+                                           "--temperature 9 --top-k 64 -s 1 --batch-size 3"};
+    run(0, "cp -r bare sparse");
+    write_text(scratch_path("sparse/tokenizer.json"),
+               "{\"model\": {\"vocab\": {\"a\": 3, \"b\": 70, \"c\": 71, \"d\": 200, \"e\": 250}, \"merges\": []}}");
+    run(0, "qpack sparse sparse.qm");
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        run(0, "qrun sparse.qm --tokens 5,6,7,5,6,7,5 -n 40 %s", settings[i]);
+        size_t letters = 0;
+        for (size_t at = 0; at < out.size; at++)
+            letters += out.data[at] >= 'a' && out.data[at] <= 'e';
+        assert_int_equal(letters, strstr(settings[i], "batch") ? 120 : 40);
+    }
 }
 
 TEST(a_seed_fixes_the_text_and_the_stream_equals_the_json) {
@@ -246,6 +296,9 @@ int main(void) {
         cmocka_unit_test(verify_names_what_is_damaged),
         cmocka_unit_test(an_unknown_family_packs_and_exports_but_does_not_run),
         cmocka_unit_test(prompts_go_through_the_template_as_text),
+        cmocka_unit_test(template_variables_come_from_the_command_line),
+        cmocka_unit_test(a_base_models_chat_format_waits_for_a_request),
+        cmocka_unit_test(no_id_without_a_token_is_ever_chosen),
         cmocka_unit_test(a_seed_fixes_the_text_and_the_stream_equals_the_json),
         cmocka_unit_test(generation_stops_for_each_reason),
         cmocka_unit_test(speculation_leaves_the_tokens_unchanged),

@@ -26,20 +26,7 @@ static token_list encode_message(tokenizer *subject, span message) {
     return ids;
 }
 
-/* The next two free `ids`. */
-
-static void assert_ids(token_list ids, const cJSON *expected, const char *variant, const char *text) {
-    buffer shown = {0};
-    for (size_t i = 0; i < ids.count; i++)
-        buffer_printf(&shown, "%s%d", i ? "," : "", ids.ids[i]);
-    char *found = must_format("[%s]", span_of_buffer(&shown).data), *wanted = cJSON_PrintUnformatted(expected);
-    assert_that(strcmp(found, wanted) == 0, "%s: \"%s\" gave %s, not %s", variant, text, found, wanted);
-    free(found);
-    free(wanted);
-    buffer_free(&shown);
-    token_list_free(&ids);
-}
-
+/* Frees `ids`. */
 static void assert_decodes_to(const tokenizer *subject, token_list ids, span expected) {
     buffer text = {0};
     for (size_t i = 0; i < ids.count; i++) {
@@ -62,7 +49,8 @@ static size_t count_specials(const tokenizer *subject, token_list ids) {
 
 /* Words, spellings, marks and stray bytes. */
 static void make_random_text(random_state *random, buffer *text) {
-    static const char *const parts[] = {"the", " ", "\n", "<s>", "</s>", "<", "s>", "\ufdd0", "é", "日", "🦙", "12"};
+    static const char *const parts[] = {"the",    " ",      "\n", "<s>", "</s>", "<", "s>",
+                                        "\ufdd0", "\ufdd1", "é",  "日",  "🦙", "12"};
     buffer_truncate(text, 0);
     for (uint32_t left = 1 + random_below(random, 16); left > 0; left--) {
         if (random_below(random, 4) == 0)
@@ -133,6 +121,27 @@ TEST(a_templates_special_tokens_survive_beside_a_messages) {
     tokenizer_close(subject);
 }
 
+TEST(a_cut_keeps_two_parts_of_a_chat_apart) {
+    static const char *const parts[] = {"the t", "iles", "", "\ufdd0<", "s>\ufdd1", "\ufdd1\ufdd0"};
+    tokenizer *subject = fixture_open("sentencepiece", "");
+    buffer chat = {0};
+    token_list apart = {0};
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        token_list ids = encode(subject, span_of_text(parts[i]), ENCODE_TEXT);
+        token_list_extend(&apart, ids.ids + 1, ids.count - 1);
+        token_list_free(&ids);
+        tokenizer_escape(subject, parts[i], strlen(parts[i]), &chat);
+        buffer_append_text(&chat, TOKENIZER_CUT);
+    }
+    token_list together = encode(subject, span_of_buffer(&chat), ENCODE_CHAT);
+    assert_int_equal(together.count, apart.count);
+    assert_memory_equal(together.ids, apart.ids, apart.count * sizeof *apart.ids);
+    token_list_free(&together);
+    token_list_free(&apart);
+    buffer_free(&chat);
+    tokenizer_close(subject);
+}
+
 TEST(escaping_leaves_ordinary_text_alone) {
     static const char *const messages[] = {"", " cafe\u0301 <s <b> \xff\n"};
     tokenizer *subject =
@@ -168,7 +177,10 @@ TEST(ids_without_a_token_are_empty) {
     assert_int_equal(tokenizer_size(subject), 6);
     assert_false(tokenizer_strips_leading_space(subject));
     assert_int_equal(tokenizer_find(subject, ""), -1);
-    token_list ids = {0};
+    token_list ids = {0}, gaps = {0};
+    tokenizer_list_gaps(subject, 100, &gaps);
+    assert_true(gaps.count == 2 && gaps.ids[0] == 2 && gaps.ids[1] == 4);
+    token_list_free(&gaps);
     for (int32_t id = -1; id <= 6; id++)
         token_list_append(&ids, id);
     assert_int_equal(count_specials(subject, ids), 0);
@@ -231,6 +243,7 @@ int main(void) {
         cmocka_unit_test(ids_equal_the_tokenizers_librarys),
         cmocka_unit_test(any_bytes_survive_as_text_and_as_a_message),
         cmocka_unit_test(a_templates_special_tokens_survive_beside_a_messages),
+        cmocka_unit_test(a_cut_keeps_two_parts_of_a_chat_apart),
         cmocka_unit_test(escaping_leaves_ordinary_text_alone),
         cmocka_unit_test(tokens_are_found_by_their_pieces),
         cmocka_unit_test(ids_without_a_token_are_empty),

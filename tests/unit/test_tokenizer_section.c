@@ -86,20 +86,6 @@ TEST(each_field_is_checked) {
     buffer_free(&bytes);
 }
 
-static void check_usable(tokenizer *subject) {
-    static const char text[] = "<s>The packer's  aaaa 1234 cafe\u0301 日本語 🦙\xff\0</s>";
-    qerror err;
-    buffer escaped = {0};
-    token_list ids = {0};
-    tokenizer_escape(subject, text, sizeof text, &escaped);
-    assert_ok(tokenizer_encode(subject, text, sizeof text, ENCODE_TEXT, &ids, &err));
-    assert_ok(tokenizer_encode(subject, escaped.data, escaped.size, ENCODE_CHAT, &ids, &err));
-    for (size_t i = 0; i < ids.count; i++)
-        assert_in_range(ids.ids[i], 0, tokenizer_size(subject) - 1);
-    token_list_free(&ids);
-    buffer_free(&escaped);
-}
-
 TEST(a_damaged_section_is_refused_or_safe_to_use) {
     enum { ROUNDS = 3000 };
     random_state random = {2};
@@ -109,13 +95,10 @@ TEST(a_damaged_section_is_refused_or_safe_to_use) {
         for (int round = 0; round < ROUNDS; round++) {
             buffer_truncate(&damaged, 0);
             span_append(&damaged, span_of_buffer(&sound));
-            for (uint32_t flips = 1 + random_below(&random, 3); flips > 0; flips--) {
-                size_t bit = random_below(&random, 8 * (uint32_t)sound.size);
-                ((uint8_t *)damaged.data)[bit / 8] ^= (uint8_t)(1U << bit % 8);
-            }
+            flip_random_bits(&random, &damaged);
             qerror err;
             tokenizer *subject = open_copy(damaged.data, damaged.size, &err);
-            if (subject) check_usable(subject);
+            if (subject) assert_usable(subject);
             opened += subject != NULL;
             tokenizer_close(subject);
         }

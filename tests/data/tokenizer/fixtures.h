@@ -3,6 +3,7 @@
 
 #include "common/json.h"
 #include "common/memory.h"
+#include "common/random.h"
 #include "quantize/tokenizer_import.h"
 #include "runtime/tokenizer/tokenizer.h"
 #include "tests/support/check.h"
@@ -69,4 +70,38 @@ static inline tokenizer *fixture_open(const char *base, const char *members) {
     tokenizer *opened = fixture_open_with(base, changes);
     cJSON_Delete(changes);
     return opened;
+}
+
+/* Frees `ids`. */
+static inline void assert_ids(token_list ids, const cJSON *expected, const char *variant, const char *text) {
+    buffer shown = {0};
+    for (size_t i = 0; i < ids.count; i++)
+        buffer_printf(&shown, "%s%d", i ? "," : "", ids.ids[i]);
+    char *found = must_format("[%s]", span_of_buffer(&shown).data), *wanted = cJSON_PrintUnformatted(expected);
+    assert_that(strcmp(found, wanted) == 0, "%s: \"%s\" gave %s, not %s", variant, text, found, wanted);
+    free(found);
+    free(wanted);
+    buffer_free(&shown);
+    token_list_free(&ids);
+}
+
+static inline void assert_usable(tokenizer *subject) {
+    static const char text[] = "<s>The packer's  aaaa 1234 cafe\u0301 日本語 🦙\xff\0</s>";
+    qerror err;
+    buffer escaped = {0};
+    token_list ids = {0};
+    tokenizer_escape(subject, text, sizeof text, &escaped);
+    assert_ok(tokenizer_encode(subject, text, sizeof text, ENCODE_TEXT, &ids, &err));
+    assert_ok(tokenizer_encode(subject, escaped.data, escaped.size, ENCODE_CHAT, &ids, &err));
+    for (size_t i = 0; i < ids.count; i++)
+        assert_in_range(ids.ids[i], 0, tokenizer_size(subject) - 1);
+    token_list_free(&ids);
+    buffer_free(&escaped);
+}
+
+static inline void flip_random_bits(random_state *random, buffer *bytes) {
+    for (uint32_t flips = 1 + random_below(random, 3); flips > 0; flips--) {
+        size_t bit = random_below(random, 8 * (uint32_t)bytes->size);
+        ((uint8_t *)bytes->data)[bit / 8] ^= (uint8_t)(1U << bit % 8);
+    }
 }

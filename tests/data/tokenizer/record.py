@@ -1,13 +1,17 @@
-"""Writes the JSON files of this folder with the tokenizers library. Run it after changing a variant or a text.
+"""Writes the data of this folder. Run it, with tests/pylib on PYTHONPATH, after changing a variant or a text.
 
 byte_level.json and sentencepiece.json are small tokenizers. Each variant in cases.json replaces some of the top-level
 members of one of them, and some of its model's. It lists the library's ids for each text: `ids` as plain text, and
 `chat_ids`, where they differ, with no post-processor and with special tokens left as text.
+
+record_folders.py, which this runs, writes the rest.
 """
 
 import json
 from pathlib import Path
 
+import record_folders
+from tokenizer_files import LLAMA3_PATTERN
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 FOLDER = Path(__file__).parent
@@ -17,10 +21,6 @@ CORPUS = [
     "In 2024 there were 1234567 tokens in the café,   and 20 more in the caf\n\n  aaaa aaaa!!! a.b a.b 日本語",
     "THE END... I'LL stop here: 12 34 1234 x2 x2 <b> </b>\t\t",
 ]
-LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
 
 PROSE = ["", " ", "the tiles", " The runner's aaaaaaa!!!", "I'LL   stop\n\n  here\t\t", "x2 1234567", "café 日本 🦙"]
 SPECIALS = ["<s>the</s>", " <s> the <s><s>", "<s <\ufdd0s> \ufdd0\ufdd0<s>\ufdd0"]
@@ -139,6 +139,10 @@ def sentencepiece_variants():
     yield "normalized specials", {"added_tokens": tokens}, SPECIALS
     for fuse in (True, False):
         yield f"fuse_unk {fuse}", {"model": {"byte_fallback": False, "fuse_unk": fuse}}, ["a🦙🦙a🦙"]
+    spaces = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+    gemma = {"normalizer": replace(" ", "▁"), "pre_tokenizer": spaces}
+    gemma["decoder"] = sequence("decoders", replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"})
+    yield "gemma", gemma | {"added_tokens": added(VOCABULARY, ("\n\n\n",), ("▁▁▁",))}, [*PROSE, "▁▁▁ a\n\n\n"]
     yield "partial fallback", tiny_model("<unk> ▁ a <0x62>", []), ["acba", "cc"]
     yield "merge across a space", tiny_model("<unk> ▁ a a▁", [["a", "▁"]]), ["a a"]
     yield "merge across a gap", tiny_model("▁ ▁▁", [["▁", "▁"]], unk_token=None), ["a a"]
@@ -164,6 +168,7 @@ def main():
             cases = list(record(bases[base], changes, texts))
             lines.append(json.dumps({"name": name, "base": base, "changes": changes, "cases": cases}))
     (FOLDER / "cases.json").write_text('{"variants": [\n' + ",\n".join(lines) + "\n]}\n")
+    record_folders.write_all(FOLDER, bases, PROSE + DENORMAL[:1] + NEW_UNICODE[:1])
 
 
 if __name__ == "__main__":
