@@ -7,16 +7,16 @@
 /* The formats. TOKENIZER_CUT stands where the makers encode two texts apart and no special token divides them. */
 
 static const chat_format aria = {
-    "Aria",
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}",
+    .name = "Aria",
+    .template = "{% for message in messages %}"
+                "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+                "{% endfor %}"
+                "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}",
     .stops = {"<|im_end|>"},
 };
 
 static const chat_format baichuan = {
-    "Baichuan",
+    .name = "Baichuan",
     .template = "{% for message in messages %}"
                 "{{ user_token if message.role == 'user' else assistant_token if message.role != 'system' }}"
                 "{{ message.content }}"
@@ -25,31 +25,33 @@ static const chat_format baichuan = {
 };
 
 static const chat_format hunyuan_image = {
-    "HunyuanImage-3",
-    "{% set cut = '" TOKENIZER_CUT "' %}"
-    "{% set style = sequence_template | default('pretrain') %}"
-    "{% set task = bot_task | default('auto') %}"
-    "{% if style not in ['pretrain', 'instruct'] or task not in ['auto', 'think', 'recaption'] %}"
-    "{{ raise_exception('sequence_template must be pretrain or instruct, and bot_task auto, think or recaption') }}"
-    "{% endif %}"
-    "{{ bos_token }}"
-    "{% for message in messages %}"
-    "{% if style == 'pretrain' %}"
-    "{{ message.content + cut }}"
-    "{% elif message.role == 'assistant' %}"
-    "{{ 'Assistant: ' + cut + '<answer>' + message.content + '</answer>' + cut + '\\n\\n' + cut }}"
-    "{% else %}"
-    "{{ 'User: ' + cut if message.role == 'user' }}{{ message.content + cut + '\\n\\n' + cut }}"
-    "{% endif %}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}"
-    "{{ 'Assistant: ' if style == 'instruct' }}{{ '<' + task + '>' if task != 'auto' }}"
-    "{% endif %}",
-    .setting = "sequence_template", .stops = {"</answer>", "</recaption>", "<boi>"}, /* the last would open a picture */
+    .name = "HunyuanImage-3",
+    .template =
+        "{% set cut = '" TOKENIZER_CUT "' %}"
+        "{% set style = sequence_template | default('pretrain') %}"
+        "{% set task = bot_task | default('auto') %}"
+        "{% if style not in ['pretrain', 'instruct'] or task not in ['auto', 'think', 'recaption'] %}"
+        "{{ raise_exception('sequence_template must be pretrain or instruct, and bot_task auto, think or recaption') }}"
+        "{% endif %}"
+        "{{ bos_token }}"
+        "{% for message in messages %}"
+        "{% if style == 'pretrain' %}"
+        "{{ message.content + cut }}"
+        "{% elif message.role == 'assistant' %}"
+        "{{ 'Assistant: ' + cut + '<answer>' + message.content + '</answer>' + cut + '\\n\\n' + cut }}"
+        "{% else %}"
+        "{{ 'User: ' + cut if message.role == 'user' }}{{ message.content + cut + '\\n\\n' + cut }}"
+        "{% endif %}"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}"
+        "{{ 'Assistant: ' if style == 'instruct' }}{{ '<' + task + '>' if task != 'auto' }}"
+        "{% endif %}",
+    .setting = "sequence_template",
+    .stops = {"</answer>", "</recaption>", "<boi>"}, /* the last would open a picture */
 };
 
 static const chat_format llama2 = {
-    "Llama 2",
+    .name = "Llama 2",
     .template = "{% set has_system = messages[0].role == 'system' %}"
                 "{% set system = '<<SYS>>\\n' + messages[0].content + '\\n<</SYS>>\\n\\n' if has_system else '' %}"
                 "{% for message in (messages[1:] if has_system else messages) %}"
@@ -62,12 +64,13 @@ static const chat_format llama2 = {
 };
 
 static const chat_format llama3 = {
-    "Llama 3",
-    "{{ bos_token }}"
-    "{% for message in messages %}"
-    "{{ '<|start_header_id|>' + message.role + '<|end_header_id|>\\n\\n' + message.content | trim + '<|eot_id|>' }}"
-    "{% endfor %}"
-    "{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' if add_generation_prompt }}",
+    .name = "Llama 3",
+    .template =
+        "{{ bos_token }}"
+        "{% for message in messages %}"
+        "{{ '<|start_header_id|>' + message.role + '<|end_header_id|>\\n\\n' + message.content | trim + '<|eot_id|>' }}"
+        "{% endfor %}"
+        "{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' if add_generation_prompt }}",
     .stops = {"<|eot_id|>", "<|eom_id|>"},
 };
 

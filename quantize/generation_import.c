@@ -14,25 +14,22 @@ static bool add_one_or_many(cJSON *list, const cJSON *value, cJSON_bool (*is_rig
     return true;
 }
 
-static void add_stop_token(cJSON *ids, const tokenizer *encoder, const char *spelling) {
-    int32_t id = encoder && spelling ? tokenizer_find(encoder, spelling) : -1;
-    if (id >= 0) cJSON_AddItemToArray(ids, cJSON_CreateNumber(id));
-}
-
 static bool fill_stops(const text_settings *settings, const tokenizer *encoder, const cJSON *chat_stops, cJSON *section,
                        qerror *err) {
-    cJSON *ids = cJSON_AddArrayToObject(section, "eos_tokens"),
-          *strings = cJSON_AddArrayToObject(section, "stop_strings");
+    cJSON *ids = cJSON_AddArrayToObject(section, "eos_tokens");
+    cJSON *strings = cJSON_AddArrayToObject(section, "stop_strings");
     for (size_t i = 0; i < ID_SOURCES; i++)
         if (!add_one_or_many(ids, json_member(text_settings_id_source(settings, i), "eos_token_id"), cJSON_IsNumber))
             return fail(err, "\"eos_token_id\" must be an id or a list of ids");
-    add_stop_token(ids, encoder, json_text(settings->roles, "eos_token"));
+    const char *spelling = encoder ? json_text(settings->roles, "eos_token") : NULL;
+    int32_t eos = spelling ? tokenizer_find(encoder, spelling) : -1;
+    if (eos >= 0) cJSON_AddItemToArray(ids, cJSON_CreateNumber(eos));
     const cJSON *stop;
     cJSON_ArrayForEach(stop, chat_stops) {
-        /* Only a special token has no other spelling that the model might use. */
-        bool is_special = tokenizer_is_special(encoder, tokenizer_find(encoder, stop->valuestring));
-        if (is_special)
-            add_stop_token(ids, encoder, stop->valuestring);
+        /* The model can write an ordinary token's text with other tokens too. */
+        int32_t id = tokenizer_find(encoder, stop->valuestring);
+        if (tokenizer_is_special(encoder, id))
+            cJSON_AddItemToArray(ids, cJSON_CreateNumber(id));
         else
             cJSON_AddItemToArray(strings, cJSON_Duplicate(stop, false));
     }

@@ -4,5 +4,5 @@
 #include "quantize/text_settings.h"
 #include "runtime/tokenizer/tokenizer.h"
 
-/* `chat_stops` is a list of spellings that end an answer. It and `encoder` may be NULL. */
+/* `chat_stops` is a list of spellings that end an answer. Without a tokenizer, both it and `encoder` are NULL. */
 cJSON *generation_import(const text_settings *settings, const tokenizer *encoder, const cJSON *chat_stops, qerror *err);
