@@ -82,8 +82,12 @@ sample_order input_source_sample_order(const input_source *self) {
     const tokenizer *words = self->job->tools.tokenizer;
     uint32_t vocabulary = self->job->stock.network.shape.vocabulary;
     int32_t bos = words && (uint32_t)tokenizer_bos(words) < vocabulary ? tokenizer_bos(words) : -1;
-    return (sample_order){self->tokens.ids, self->tokens.count, self->calibrator.runs.length,
-                          words ? MIN_OF(tokenizer_size(words), vocabulary) : vocabulary, bos};
+    return (sample_order){self->tokens.ids,
+                          self->tokens.count,
+                          self->calibrator.runs.length,
+                          words ? MIN_OF(tokenizer_size(words), vocabulary) : vocabulary,
+                          bos,
+                          words};
 }
 
 static bool start_stats(input_source *self, const awq_input *input, input_stats *stats, qerror *err) {

@@ -33,6 +33,9 @@ uint64_t self_sampler_disk_bytes(const inventory *stock, sample_order order) {
 bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_order order, const output_file *file,
                        uint64_t offset, qerror *err) {
     *self = (self_sampler){.order = order};
+    if (order.words) tokenizer_list_gaps(order.words, order.choices, &self->gaps);
+    if (self->gaps.count == order.choices)
+        return fail(err, "%s: the tokenizer has no token for any of the model's ids", source->folder);
     inventory *draft = &self->draft;
     const decoder_shape *shape = &draft->network.shape;
     scheme narrow;
@@ -57,6 +60,7 @@ void self_sampler_close(self_sampler *self) {
     qfile_close(self->model.file);
     if (self->mapping) munmap(self->mapping, self->mapped_bytes);
     inventory_free(&self->draft);
+    token_list_free(&self->gaps);
 }
 
 typedef struct {
@@ -65,6 +69,13 @@ typedef struct {
     int32_t latest[MAX_AT_ONCE];
     float *logits;
 } sequence_round;
+
+static int32_t draw_blindly(const self_sampler *self, random_state *random) {
+    int32_t id = (int32_t)random_below(random, self->order.choices - (uint32_t)self->gaps.count);
+    for (size_t i = 0; i < self->gaps.count && self->gaps.ids[i] <= id; i++)
+        id++;
+    return id;
+}
 
 /* From the BOS alone every sequence would start alike, so its first word is drawn blindly. */
 static void choose_tokens(const self_sampler *self, sequence_round *round, uint32_t position) {
@@ -75,7 +86,7 @@ static void choose_tokens(const self_sampler *self, sequence_round *round, uint3
         sampler *own = &round->samplers[i];
         float *logits = round->logits + i * self->model.network.shape.vocabulary;
         round->latest[i] = position < first_word    ? order->bos
-                           : position == first_word ? (int32_t)random_below(&own->random, order->choices)
+                           : position == first_word ? draw_blindly(self, &own->random)
                                                     : sampler_pick(own, logits, NULL, 0);
     }
 }
@@ -104,8 +115,10 @@ bool self_sampler_write(self_sampler *self, uint64_t *done, progress *bar, qerro
     size_t first = *done, end = MIN_OF(first + (size_t)sequences_at_once(*order) * order->length, order->count);
     sequence_round round = {.count = (uint32_t)DIV_UP(end - first, order->length)};
     round.logits = must_resize(NULL, (size_t)round.count * self->model.network.shape.vocabulary, sizeof(float));
-    for (size_t i = 0; i < round.count; i++)
+    for (size_t i = 0; i < round.count; i++) {
         round.samplers[i] = sampler_make(&PLAIN_SAMPLING, order->choices, first / order->length + i);
+        round.samplers[i].gaps = &self->gaps;
+    }
     bool ok = write_round(self, &round, first, end, bar, err);
     for (size_t i = 0; i < round.count; i++)
         sampler_free(&round.samplers[i]);

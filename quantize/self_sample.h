@@ -7,18 +7,21 @@
 #include "common/progress.h"
 #include "quantize/inventory.h"
 #include "runtime/forward.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 typedef struct {
     int32_t *ids;
     size_t count;
-    uint32_t length;  /* of a sequence; the last may be shorter */
-    uint32_t choices; /* only ids below this are sampled */
-    int32_t bos;      /* or -1 */
+    uint32_t length;        /* of a sequence; the last may be shorter */
+    uint32_t choices;       /* only ids below this are sampled */
+    int32_t bos;            /* or -1 */
+    const tokenizer *words; /* or NULL; ids that it has no token for are not sampled */
 } sample_order;
 
 /* An open one must stay where it is. */
 typedef struct {
     sample_order order;
+    token_list gaps; /* those ids */
     inventory draft;
     uint8_t *mapping;
     uint64_t mapped_bytes;

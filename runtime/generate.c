@@ -94,7 +94,7 @@ static bool accept_token(const generator *how, generation *result, size_t sequen
 /* Feeds the text's last token and some guesses. Times may steer the guesser only where no result can show it. */
 static bool feed_with_guesses(const generator *how, const token_list *text, size_t wanted, int32_t *fed,
                               size_t *guesses, float *logits, qerror *err) {
-    size_t most = MIN_OF(wanted - 1, session_context(how->session) - text->count);
+    size_t most = MIN_OF(wanted - 1, session_room_ahead(how->session) - 1);
     fed[0] = text->ids[text->count - 1];
     *guesses = how->guesser ? guesser_guess(how->guesser, text->ids, text->count, most, fed + 1) : 0;
     double start = clock_seconds();

@@ -26,7 +26,7 @@ bool encode_chat(qrun *run, token_list *tokens, qerror *err) {
 bool load_tokenizer(qrun *run, qerror *err) {
     const qfile *file = run->model.file;
     if (!qfile_has_section(file, SECTION_TOKENIZER))
-        return fail(err, "%s was packed without a tokenizer.json; %s", qfile_path(file),
+        return fail(err, "%s was packed without a tokenizer; %s", qfile_path(file),
                     run->args->perplexity ? "--perplexity needs one" : "give the prompt as --tokens");
     buffer section = {0};
     if (qfile_read_section(file, SECTION_TOKENIZER, &section, err)) {

@@ -26,7 +26,7 @@ PHASES = {  # prompt tokens, new tokens, depth, samples a run
     "depth": (0, 16, 4096, 3),
 }
 SHAPE_PARTS = ["pack", *PHASES, "start"]
-PARTS = [*SHAPE_PARTS, "speculation", "tokenize", "memory"]
+PARTS = [*SHAPE_PARTS, "speculation", "tokenize", "memory", "giants"]
 THREADS = len(os.sched_getaffinity(0))
 
 
@@ -67,7 +67,7 @@ class Benchmark:
         for one in turns.rounds:
             one |= one["limits"] | {"rate": one["ours"]["prefill_tok_s" if prefill else "decode_tok_s"]}
             one["read"] = one["ours"]["bandwidth_gb_s"]
-            one["multiplied"] = 2 * packing.layer_weights(case.config) * one["rate"] / 1e9
+            one["multiplied"] = 2 * packing.layer_weights(case.config, per_token=True) * one["rate"] / 1e9
             one["int8_gops"] = one["int8_gops"] or math.nan
         print(f"  {phase:8} {turns.median('rate'):7.1f} tok/s", end="")
         for name in (peer.name for peer in peers):
@@ -120,6 +120,9 @@ class Benchmark:
         if "memory" in parts:
             print("\nPacking's memory")
             packing.report_memory(self.programs, folder, options.schemes)
+        if "giants" in parts:
+            print("\nModels that are larger than the memory")
+            packing.report_giants(self.programs, folder, options.schemes)
 
 
 def describe_share(phase, turns):

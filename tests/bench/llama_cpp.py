@@ -6,15 +6,34 @@ import shlex
 
 import gguf
 import numpy as np
-from checkpoints import random_tensors
+from checkpoints import random_tensors, tensor_shapes
 from measure import output_of
 
 INSTRUCTION_SETS = {"AVX2": "vpmaddubsw.*%ymm", "AVX-512": "%zmm", "VNNI": "vpdpbusd", "NEON dot products": r"\bsdot\b"}
 
 
+def with_experts_stacked(tensors, experts):
+    waiting = {}
+    for name, bits in tensors:
+        fused = re.sub(r"experts\.\d+", "experts", name)
+        waiting.setdefault(fused, []).append(bits)
+        if fused == name:
+            yield name, waiting.pop(name)[0]
+        elif len(waiting[fused]) == experts:
+            yield fused, np.stack(waiting.pop(fused))
+
+
 def write_gguf(path, config):
     """The same random weights as write_random_checkpoint(), with no tokenizer."""
-    writer = gguf.GGUFWriter(path, "llama")
+    experts = config.get("num_experts")
+    architecture = gguf.MODEL_ARCH.QWEN3MOE if experts else gguf.MODEL_ARCH.LLAMA
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+        writer.add_key_length(config["head_dim"])
+        writer.add_value_length(config["head_dim"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -25,8 +44,8 @@ def write_gguf(path, config):
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, bits in random_tensors(config):
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    for name, bits in with_experts_stacked(random_tensors(tensor_shapes(config)), experts):
         name = names.get_name(name, try_suffixes=(".weight",))
         if bits.ndim == 1:
             writer.add_tensor(name, (bits.astype(np.uint32) << 16).view(np.float32))

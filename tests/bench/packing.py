@@ -3,13 +3,17 @@
 import ctypes
 import math
 import os
+import statistics
 
-from checkpoints import SHAPES, tensor_shapes, write_random_checkpoint
+import giants
+from checkpoints import SHAPES, tensor_shapes, write_header, write_random_checkpoint
 from measure import Turns, output_of, seconds_of
 
 
-def layer_weights(config):
-    return sum(math.prod(sides) for name, sides in tensor_shapes(config).items() if "_proj" in name)
+def layer_weights(config, per_token=False):
+    share = config["num_experts_per_tok"] / config["num_experts"] if per_token and "num_experts" in config else 1
+    matrices = {name: math.prod(sides) for name, sides in tensor_shapes(config).items() if "_proj" in name}
+    return sum(weights * (share if "experts" in name else 1) for name, weights in matrices.items())
 
 
 def seconds_to_write(path, action, *args):
@@ -57,12 +61,23 @@ def compare_packing(programs, case, rounds):
         print(f"{'':26}hqq package {turns.median('hqq'):5.0f} s      {turns.ratio('hqq', 'ours'):5.1f}x")
 
 
+def report_peak(programs, folder, label, schemes):
+    for scheme in schemes:
+        report, packed = folder / "time.txt", folder / "model.qm"
+        output_of("time", "-o", report, "-f", "%M %e", programs.bin_dir / "qpack", folder, packed, "-q", scheme)
+        packed.unlink()
+        kibibytes, seconds = map(float, report.read_text().split())
+        print(f"  {label}, {scheme}: {kibibytes * 1024 / 1e6:.0f} MB resident at the peak, {seconds:.1f} s")
+
+
 def report_memory(programs, folder, schemes):
     for shape in ("Llama-3.2-1B", "Llama-3.1-8B"):
-        write_random_checkpoint(folder, SHAPES[shape])
-        for scheme in schemes:
-            report, packed = folder / "time.txt", folder / "model.qm"
-            output_of("time", "-o", report, "-f", "%M %e", programs.bin_dir / "qpack", folder, packed, "-q", scheme)
-            packed.unlink()
-            kibibytes, seconds = map(float, report.read_text().split())
-            print(f"  {shape}, {scheme}: {kibibytes * 1024 / 1e6:.0f} MB resident at the peak, {seconds:.1f} s")
+        report_peak(programs, write_random_checkpoint(folder, SHAPES[shape]), shape, schemes)
+
+
+def report_giants(programs, folder, schemes):
+    for name, describe in giants.GIANTS.items():
+        write_header(folder, *describe())
+        seconds = statistics.median(seconds_of(programs.run, "qpack", folder, "--dry-run") for _ in range(5))
+        print(f"  {name}, --dry-run: {seconds:.2f} s")
+        report_peak(programs, write_random_checkpoint(folder, *describe(layers=2)), f"{name}, 2 layers", schemes)

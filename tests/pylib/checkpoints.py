@@ -1,6 +1,7 @@
-"""Random Llama checkpoints in the shapes of real models, for timing."""
+"""Random checkpoints in the shapes of real models, for timing."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -32,23 +33,39 @@ SHAPES = {
     "Sheared-LLaMA-1.3B": llama_config(2048, 5504, 24, 16, 16, 32000, False, 8192, 1e4),
     "Llama-2-7B": llama_config(4096, 11008, 32, 32, 32, 32000, False, 4096, 1e4),
     "Llama-3.1-8B": llama_config(4096, 14336, 32, 32, 8, 128256, False, 131072, 5e5),
+    # An eighth of the layers and of the vocabulary, so that a token's bytes keep their proportions.
+    "Qwen3-30B-A3B/8": llama_config(2048, 6144, 6, 32, 4, 18992, False, 40960, 1e6)
+    | {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }
 
 
-def tensor_shapes(config):
-    width, mlp = config["hidden_size"], config["intermediate_size"]
-    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
+def mlp_shapes(name, width, inner):
+    return {f"{name}.gate_proj": (inner, width), f"{name}.up_proj": (inner, width), f"{name}.down_proj": (width, inner)}
+
+
+def layer_shapes(config):
+    width, heads = config["hidden_size"], config["num_attention_heads"]
+    head = config.get("head_dim", width // heads)
     layer = {
         "input_layernorm": (width,),
-        "self_attn.q_proj": (width, width),
-        "self_attn.k_proj": (keys, width),
-        "self_attn.v_proj": (keys, width),
-        "self_attn.o_proj": (width, width),
+        "self_attn.q_proj": (heads * head, width),
+        "self_attn.k_proj": (config["num_key_value_heads"] * head, width),
+        "self_attn.v_proj": (config["num_key_value_heads"] * head, width),
+        "self_attn.o_proj": (width, heads * head),
         "post_attention_layernorm": (width,),
-        "mlp.gate_proj": (mlp, width),
-        "mlp.up_proj": (mlp, width),
-        "mlp.down_proj": (width, mlp),
     }
+    if "num_experts" not in config:
+        return layer | mlp_shapes("mlp", width, config["intermediate_size"])
+    layer |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,), "mlp.gate": (config["num_experts"], width)}
+    for expert in range(config["num_experts"]):
+        layer |= mlp_shapes(f"mlp.experts.{expert}", width, config["moe_intermediate_size"])
+    return layer
+
+
+def tensor_shapes(config):
+    """Of a Llama, or of a Qwen3 with experts."""
+    width, layer = config["hidden_size"], layer_shapes(config)
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], width)}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
@@ -58,30 +75,41 @@ def tensor_shapes(config):
     return shapes
 
 
-def random_tensors(config):
+def random_tensors(shapes):
     """Yields each name with its bf16 bits. Drawing billions of numbers is slow, so matrices are cut from one pool."""
     random = np.random.default_rng(0)
-    size = min(POOL_WEIGHTS, config["vocab_size"] * config["hidden_size"] + 43)
+    size = min(POOL_WEIGHTS, max(map(math.prod, shapes.values())) + 43)
     pool = ((0.02 * random.standard_normal(size, np.float32)).view(np.uint32) >> 16).astype(np.uint16)
-    for name, shape in tensor_shapes(config).items():
+    twice = np.tile(pool, 2)
+    for name, shape in shapes.items():
         if len(shape) == 1:
             yield name, np.full(shape, 0x3F80, np.uint16)  # ones
         else:
-            yield name, np.resize(np.roll(pool, random.integers(size)), shape)
+            start = random.integers(size)
+            yield name, np.resize(twice[start : start + min(size, math.prod(shape))], shape)
 
 
-def write_random_checkpoint(folder, config):
-    folder = Path(folder)
+def write_header(folder, config, shapes):
+    """A checkpoint whose weights are all zeros, and take no room on the disk. Returns where they start."""
     folder.mkdir(parents=True, exist_ok=True)
     entries, end = {}, 0
-    for name, shape in tensor_shapes(config).items():
-        start, end = end, end + 2 * int(np.prod(shape))
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
         entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with open(folder / "model.safetensors", "wb") as out:
         out.write(len(header).to_bytes(8, "little") + header)
-        for _, bits in random_tensors(config):
-            bits.tofile(out)
+        out.truncate(8 + len(header) + end)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return 8 + len(header)
+
+
+def write_random_checkpoint(folder, config, shapes=None):
+    folder, shapes = Path(folder), shapes or tensor_shapes(config)
+    start = write_header(folder, config, shapes)
+    with open(folder / "model.safetensors", "r+b") as out:
+        out.seek(start)
+        for _, bits in random_tensors(shapes):
+            bits.tofile(out)
     return folder

@@ -1,9 +1,12 @@
 /* Choosing tokens, and turning their bytes into text. */
 #include "common/memory.h"
 #include "common/text.h"
+#include "quantize/self_sample.h"
 #include "runtime/reply.h"
 #include "runtime/sampler.h"
-#include "tests/support/check.h"
+#include "tests/data/tokenizer/fixtures.h"
+#include "tests/support/scratch.h"
+#include "tests/support/tiny_model.h"
 
 #include <math.h>
 
@@ -72,6 +75,33 @@ TEST(the_repeat_penalty_counts_a_token_once_and_respects_its_sign) {
     sampler_free(&picker);
 }
 
+TEST(a_model_writes_its_calibration_text_in_ids_that_have_tokens) {
+    enum { COUNT = 96, LENGTH = 4 };
+    qerror err;
+    tokenizer *words =
+        fixture_open("byte_level", "'added_tokens': [], 'model': {'vocab': {'a': 2, 'b': 3, 'c': 250}, 'merges': []}");
+    int32_t ids[COUNT];
+    sample_order order = {ids, COUNT, LENGTH, tokenizer_size(words), -1, words};
+    checkpoint source;
+    output_file draft = {0};
+    self_sampler writer = {0};
+    assert_ok(checkpoint_open(&source, tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("llama"), 1), &err) &&
+              output_open(&draft, scratch_path("draft"), 0, &err) &&
+              self_sampler_open(&writer, &source, order, &draft, 0, &err));
+    for (uint64_t done = 0; done < COUNT;)
+        assert_ok(self_sampler_write(&writer, &done, NULL, &err));
+    int first_words[TINY_VOCABULARY] = {0};
+    for (size_t i = 0; i < COUNT; i++) {
+        assert_true(ids[i] == 2 || ids[i] == 3 || ids[i] == 250);
+        first_words[ids[i]] += i % LENGTH == 0;
+    }
+    assert_true(first_words[2] && first_words[3] && first_words[250]);
+    self_sampler_close(&writer);
+    output_discard(&draft);
+    checkpoint_close(&source);
+    tokenizer_close(words);
+}
+
 /* Feeds `bytes` in random pieces; what was settled on the way must be whole characters of the final text. */
 static void expect_reply(const char *bytes, const char *const *stops, size_t stop_count, const char *text,
                          bool stopped) {
@@ -117,6 +147,7 @@ int main(void) {
         cmocka_unit_test(each_filter_leaves_the_right_distribution),
         cmocka_unit_test(top_k_keeps_exactly_the_best_of_a_large_vocabulary),
         cmocka_unit_test(the_repeat_penalty_counts_a_token_once_and_respects_its_sign),
+        cmocka_unit_test(a_model_writes_its_calibration_text_in_ids_that_have_tokens),
         cmocka_unit_test(invalid_bytes_are_replaced_as_the_unicode_standard_shows),
         cmocka_unit_test(no_part_of_a_stop_string_is_ever_shown),
     };
