@@ -62,6 +62,12 @@ bool qwriter_add_section(qwriter *writer, const char *name, const void *bytes, s
     return true;
 }
 
+void qwriter_take_sections(qwriter *writer, qwriter *other) {
+    buffer_append(&writer->sections, other->sections.data, other->sections.size);
+    buffer_append(&writer->directory, other->directory.data, other->directory.size);
+    qwriter_free(other);
+}
+
 bool qwriter_add_json(qwriter *writer, const char *name, cJSON *value, qerror *err) {
     buffer text = {0};
     json_append_and_delete(&text, value);

@@ -33,6 +33,9 @@ bool qwriter_add_section(qwriter *writer, const char *name, const void *bytes, s
 /* Takes `value` and deletes it. */
 bool qwriter_add_json(qwriter *writer, const char *name, cJSON *value, qerror *err);
 
+/* Appends the sections of a writer that has nothing else, and frees that one. */
+void qwriter_take_sections(qwriter *writer, qwriter *other);
+
 /* Once all the data is put: adds the index and the chunk table, syncs, and gives the file its name. */
 bool qwriter_commit(qwriter *writer, const qtensor *tensors, size_t count, uint64_t *file_bytes, qerror *err);
 

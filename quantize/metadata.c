@@ -7,18 +7,20 @@
 #include "quantize/generation_import.h"
 #include "quantize/tokenizer_files.h"
 
-static bool add_sidecars(qwriter *writer, checkpoint *source, qerror *err) {
-    bool has_tokenizer_json = checkpoint_file(source, "tokenizer.json"), ok = true;
+static bool add_sidecars(qwriter *writer, const char *folder, qerror *err) {
+    arena names = {0};
+    bool has_tokenizer_json = path_exists(arena_format(&names, "%s/tokenizer.json", folder)), ok = true;
     for (const sidecar *file = sidecars; ok && file->name; file++) {
-        const char *path = checkpoint_file(source, file->name);
-        if (!path || (file->repeats_tokenizer_json && has_tokenizer_json)) continue;
+        const char *path = arena_format(&names, "%s/%s", folder, file->name);
+        if (!path_exists(path) || (file->repeats_tokenizer_json && has_tokenizer_json)) continue;
         buffer bytes = {0};
         ok = file_read_all(path, QM_MAX_SECTION_BYTES, &bytes, err);
         size_t mark = text_bom_bytes(bytes.data, bytes.size); /* transformers cannot read past one */
-        ok = ok && qwriter_add_section(writer, arena_format(&source->strings, SECTION_FILE_PREFIX "%s", file->name),
+        ok = ok && qwriter_add_section(writer, arena_format(&names, SECTION_FILE_PREFIX "%s", file->name),
                                        bytes.data + mark, bytes.size - mark, err);
         buffer_free(&bytes);
     }
+    arena_free(&names);
     return ok;
 }
 
@@ -83,9 +85,9 @@ static bool add_text_sections(qwriter *writer, checkpoint *source, uint32_t voca
     return ok;
 }
 
-bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools, buffer *limitation,
+static bool add_own_sections(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools, buffer *limitation,
                   qerror *err) {
-    if (!add_provenance(writer, source, err) || !add_sidecars(writer, source, err)) return false;
+    if (!add_provenance(writer, source, err)) return false;
     if (!stock->is_runnable) {
         buffer_printf(limitation, "qrun cannot run the architecture \"%s\"; qinfo can verify and export the file",
                       checkpoint_architecture(source));
@@ -93,6 +95,23 @@ bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, t
     }
     return qwriter_add_json(writer, SECTION_DECODER, decoder_to_json(&stock->network), err) &&
            add_text_sections(writer, source, stock->network.shape.vocabulary, tools, limitation, err);
+}
+
+/* Compressing a large tokenizer.json takes about as long as compiling it, so the two go side by side. */
+bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools, buffer *limitation,
+                  qerror *err) {
+    qwriter copies = {0};
+    qerror of_copies;
+    bool has_own = false, has_copies = false;
+#pragma omp parallel sections
+    {
+        has_own = add_own_sections(writer, source, stock, tools, limitation, err);
+#pragma omp section
+        has_copies = add_sidecars(&copies, source->folder, &of_copies);
+    }
+    qwriter_take_sections(writer, &copies);
+    if (has_own && !has_copies) *err = of_copies;
+    return has_own && has_copies;
 }
 
 void text_tools_free(text_tools *tools) {
