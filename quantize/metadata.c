@@ -85,8 +85,8 @@ static bool add_text_sections(qwriter *writer, checkpoint *source, uint32_t voca
     return ok;
 }
 
-static bool add_own_sections(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools, buffer *limitation,
-                  qerror *err) {
+static bool add_own_sections(qwriter *writer, checkpoint *source, const inventory *stock, text_tools *tools,
+                             buffer *limitation, qerror *err) {
     if (!add_provenance(writer, source, err)) return false;
     if (!stock->is_runnable) {
         buffer_printf(limitation, "qrun cannot run the architecture \"%s\"; qinfo can verify and export the file",
