@@ -30,7 +30,7 @@ static bool is_module(module candidate, module wanted) {
 /* NULL unless the scales are folded into this vector or matrix. */
 static const float *row_divisors(const scaled_input *scaled, module target, arena *memory) {
     const awq_input *input = &scaled->input;
-    if (input->home != SCALES_IN_PRODUCER ||
+    if (!scaled->scales || input->home != SCALES_IN_PRODUCER ||
         (!is_module(input->producer, target) && target.weight != input->producer.bias))
         return NULL;
     float *divisors = arena_alloc(memory, input->first_row + input->channels / input->copies, sizeof *divisors);

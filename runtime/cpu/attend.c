@@ -125,7 +125,7 @@ static void attend_run(const void *context, size_t task, uint32_t thread) {
     alignas(LINE_BYTES) float own[2][MAX_ATTENTION_ROWS * (MAX_HEAD_SIZE + PARTIAL_EXTRAS)];
     size_t stride = job->run_rows * partial_floats(size);
     float *merged = is_shared ? self->partials + (run * job->slices + seen.first - job->first_slice) * stride : own[0];
-    if (first >= seen.first && first < seen.end)
+    if (!is_shared || (first >= seen.first && first < seen.end))
         self->kernels->attend(&head.cached, &rows, first, merged + (first - seen.first) * stride);
     if (is_shared) { /* the last task to finish merges */
         if (atomic_fetch_add(&self->slices_done[run], 1) + 1 < job->slices) return;
