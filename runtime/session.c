@@ -9,7 +9,7 @@
 struct session {
     forward pass;
     token_list texts[MAX_SEQUENCES]; /* all of one length */
-    uint32_t sequences;
+    uint32_t sequences, expected_length;
 };
 
 session *session_open(const model *source, const forward_options *options, qerror *err) {
@@ -61,6 +61,10 @@ void session_rewind(session *self, uint32_t count) {
         self->texts[i].count = MIN_OF(self->texts[i].count, count);
 }
 
+void session_expect(session *self, uint32_t length) {
+    self->expected_length = length;
+}
+
 void session_profile(session *self, double *seconds) {
     self->pass.profile = seconds;
 }
@@ -92,7 +96,7 @@ static bool run_tokens(session *self, const int32_t *tokens, size_t count, uint3
 static bool prepare_caches(session *self, size_t count, qerror *err) {
     forward *pass = &self->pass;
     uint32_t length = length_of(self), cached_for = pass->text_length;
-    pass->text_length = length + (uint32_t)count;
+    pass->text_length = MAX_OF(length + (uint32_t)count, self->expected_length);
     if (!length || forward_shares_keys(&pass->model->network.shape, cached_for, pass->text_length)) return true;
     bool ok = true;
     for (; ok && pass->first_sequence < self->sequences; pass->first_sequence++)

@@ -24,6 +24,10 @@ const int32_t *session_tokens(const session *self, uint32_t sequence, uint32_t *
 /* Forgets all but the first `count` tokens of each sequence. */
 void session_rewind(session *self, uint32_t count);
 
+/* For a text that is scored as a whole but fed in parts: under LongRoPE, its length decides the logits of all of them.
+ */
+void session_expect(session *self, uint32_t length);
+
 /* Appends `count` tokens to the only sequence, and writes the logits of the last `scored` of them as [scored,
  * vocabulary]. Fails on an id outside the vocabulary, on more tokens than the context holds, on damaged weights and on
  * logits that are not finite. Only tokens well before the scored ones may be coarse. */

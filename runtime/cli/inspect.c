@@ -43,6 +43,7 @@ static bool write_logits(qrun *run, const token_list *tokens, size_t unscored, c
     size_t vocabulary = session_vocabulary(run->session), row_bytes = vocabulary * sizeof(float);
     size_t rows = tokens->count - unscored, step = run->args->step ? 1 : MIN_OF(ROWS_AT_ONCE, rows);
     float *logits = must_resize(NULL, step, row_bytes);
+    if (!run->args->step) session_expect(run->session, (uint32_t)tokens->count);
     bool ok = write_npy_header(out, rows, vocabulary, err);
     for (size_t row = 0, fed = 0; ok && row < rows; row += step, fed = unscored + row) {
         size_t count = MIN_OF(step, rows - row);

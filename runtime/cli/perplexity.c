@@ -73,6 +73,7 @@ static bool score_chunk(comparison *job, const int32_t *tokens, progress *bar, q
         uint32_t rows = MIN_OF(ROWS_AT_ONCE, last - first), count = first + rows - fed;
         for (contender *side = job->sides; side < job->sides + job->side_count; side++) {
             session_rewind(side->session, fed);
+            session_expect(side->session, job->text.length);
             if (!session_feed(side->session, tokens + fed, count, rows, side->logits, err)) return false;
         }
         score_logits(&job->sheet, job->sides[0].logits, job->sides[1].logits, tokens + first + 1, rows);

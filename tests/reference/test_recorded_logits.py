@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -60,7 +61,20 @@ def test_transformers_runs_the_export_of_awq_as_qrun_runs_the_file(programs, che
     with torch.no_grad():
         expected = load(programs.export(packed, tmp_path / "export"))(torch.tensor([tiny_models.PROMPT])).logits[0]
     logits = programs.logits(packed, tiny_models.PROMPT, "--kv-cache", "f32")
-    assert np.median(np.abs(logits - expected.numpy()).max(axis=1)) < 0.02
+    truth, other = expected.log_softmax(-1), torch.from_numpy(logits).log_softmax(-1)
+    assert (truth.exp() * (truth - other)).sum(-1).max() < 2e-3  # the promise for the mean, at every position
+
+
+def test_the_whole_text_chooses_the_table_of_longrope(programs, checkpoints, tmp_path):
+    """qrun feeds it in parts, of which the first would pass for a short text."""
+    folder = shutil.copytree(checkpoints / "phi3", tmp_path / "phi3")
+    lengths = {"original_max_position_embeddings": 280, "max_position_embeddings": 400}
+    (folder / "config.json").write_text(json.dumps(tiny_models.config_of("phi3") | lengths))
+    programs.pack(folder, tmp_path / "model.qm", "none")
+    with torch.no_grad():
+        expected = load(folder)(torch.tensor([2 * tiny_models.PROMPT])).logits[0]
+    logits = programs.logits(tmp_path / "model.qm", 2 * tiny_models.PROMPT, "--kv-cache", "f32")
+    np.testing.assert_allclose(logits, expected.numpy(), atol=5e-4)
 
 
 def split_as_meta_does(tensors, shard, shards):
