@@ -13,7 +13,7 @@ C_WARNINGS := $(WARNINGS) -Wstrict-prototypes -Wmissing-prototypes
 # SPEC.md rounds each product and each sum by itself. Only the kernels turn contraction back on.
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno -fno-trapping-math
 COMPILE = $(CC) $(LANGUAGE) $(C_WARNINGS) $(CPPFLAGS) $(CFLAGS) $(EXTRA_FLAGS) -MMD -MP
-LIBRARIES := -Wl,--as-needed -lcjson -lzstd -lxxhash -lpcre2-8 -lutf8proc -lzip -ledit -lm
+LIBRARIES := -Wl,--as-needed -lcjson -lzstd -lxxhash -lpcre2-8 -lutf8proc -lzip -ledit -ldl -lm
 LINK = $(CC) -fopenmp $(CFLAGS) $(LDFLAGS)
 
 announce = @mkdir -p $(@D); echo "  $(1) $@"
@@ -44,7 +44,9 @@ $(KERNEL_OBJECTS): $(BUILD)/obj/runtime/cpu/kernels_%.o: runtime/cpu/kernels_tmp
 	$(COMPILE) $(KERNEL_FLAGS) $(ISA_FLAGS_$*) -DSIMD_HEADER='"runtime/cpu/simd_$(*:-dot=).h"' -c $< -o $@
 
 # Below -O3, GCC leaves loops of unknown length scalar.
-$(call objects,common/half.c $(addprefix quantize/,awq_scales.c clip.c input_stats.c method.c stream.c)): EXTRA_FLAGS += -O3
+VECTOR_SOURCES := awq_scales clip codebook covariance feedback gptq gradient_attention gradient_rows input_stats method \
+	product sqnr_search stream survey tape
+$(call objects,common/half.c format/rotation.c $(VECTOR_SOURCES:%=quantize/%.c)): EXTRA_FLAGS += -O3
 
 $(BUILD)/obj/%.o: %.c
 	$(call announce,CC)
@@ -88,7 +90,8 @@ $(PROGRAMS):
 	$(call announce,LINK)
 	$(LINK) $(filter %.o %.a,$^) $(LIBRARIES) -o $@
 
-BUILD_PACKAGES := gcc libc6-dev libcjson-dev libedit-dev libpcre2-dev libutf8proc-dev libxxhash-dev libzip-dev libzstd-dev
+BUILD_PACKAGES := gcc libc6-dev libcjson-dev libedit-dev liblapacke-dev libopenblas-dev libpcre2-dev libutf8proc-dev \
+	libxxhash-dev libzip-dev libzstd-dev
 TEST_PACKAGES := g++ libcmocka-dev libsimde-dev
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 

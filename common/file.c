@@ -84,3 +84,14 @@ bool path_is_same_file(const char *a, const char *b) {
     return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
            first.st_ino == second.st_ino;
 }
+
+bool file_starts_otherwise(const char *path, const char *start, size_t size) {
+    input_file old = {0};
+    char *found = must_alloc(size, 1);
+    qerror absent;
+    bool is_other = input_open(&old, path, &absent) && old.size &&
+                    (!input_read(&old, 0, found, size, &absent) || memcmp(found, start, size) != 0);
+    input_close(&old);
+    free(found);
+    return is_other;
+}

@@ -28,3 +28,6 @@ bool stream_read_all(int descriptor, const char *name, size_t limit, buffer *out
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 bool path_is_same_file(const char *a, const char *b);
+
+/* Whether `path` is a file that is not empty, and does not start with these bytes: one that must not be replaced. */
+bool file_starts_otherwise(const char *path, const char *start, size_t size);

@@ -2,6 +2,7 @@
 
 #include "common/half.h"
 #include "common/memory.h"
+#include "format/rotation.h"
 
 static uint32_t word_at(const uint8_t *bytes, size_t index) {
     uint32_t word;
@@ -31,6 +32,10 @@ static group_scale matrix_group_scale(const matrix_layout *layout, const uint8_t
     case SCALES_BF16: return (group_scale){float_of_bf16(half_at(scales, lane)), 0};
     case SCALES_BF16_OFFSET:
         return (group_scale){float_of_bf16(half_at(scales, 2 * lane)), float_of_bf16(half_at(scales, 2 * lane + 1))};
+    case SCALES_BF16_SHIFT: {
+        uint16_t entry = half_at(scales, lane);
+        return (group_scale){float_of_bf16(entry), float_of_bf16(entry) * (float)SHIFT_OF(entry)};
+    }
     case SCALES_F32: return (group_scale){float_at(scales, lane), 0};
     case SCALES_NESTED:
         return (group_scale){nested_scale(layout, matrix, scales[lane], (size_t)row * layout->groups + group), 0};
@@ -56,7 +61,7 @@ static void decode_codes(encoding stored, const uint8_t *table, const uint8_t *w
         uint32_t codes = quad_codes(words, stored.bits, quad);
         for (uint32_t i = 0; i < QUAD_COLUMNS; i++) {
             uint8_t code = (uint8_t)(codes >> 8 * i);
-            float level = stored.codes == CODES_TABLE ? float_at(table, code) : (float)(code - middle);
+            float level = stored.codes == CODES_UNIFORM ? (float)(code - middle) : float_at(table, code);
             values[quad * QUAD_COLUMNS + i] = level * group.scale + group.offset;
         }
     }
@@ -76,16 +81,18 @@ static void decode_floats(code_kind codes, const uint8_t *words, float values[BL
 void matrix_decode_row(const matrix_layout *layout, const uint8_t *matrix, uint32_t row, float *values) {
     const uint8_t *words =
         matrix + panel_offset(layout, row / PANEL_ROWS) + layout->scale_bytes + row % PANEL_ROWS * sizeof(uint32_t);
+    const uint8_t *table = layout->encoding.codes == CODES_TABLE ? matrix : (const uint8_t *)layout->codebook;
     for (uint32_t block = 0; block < layout->blocks; block++, words += layout->block_bytes) {
         float decoded[BLOCK_COLUMNS];
         if (encoding_is_float(layout->encoding))
             decode_floats(layout->encoding.codes, words, decoded);
         else
-            decode_codes(layout->encoding, matrix, words,
+            decode_codes(layout->encoding, table, words,
                          matrix_group_scale(layout, matrix, row, block / layout->group_blocks), decoded);
         uint32_t first = block * BLOCK_COLUMNS;
         memcpy(values + first, decoded, MIN_OF(BLOCK_COLUMNS, layout->columns - first) * sizeof(float));
     }
+    if (layout->encoding.rotated) unrotate_row(values, layout->columns);
     const float *column_scales = matrix_column_scales(layout, matrix);
     for (size_t column = 0; column_scales && column < layout->columns; column++)
         values[column] *= column_scales[column];

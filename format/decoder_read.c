@@ -137,6 +137,9 @@ static bool read_stack(reader *in, const cJSON *parts, uint32_t columns, bool is
             !check_matrix(linear->weight, 1, columns, !is_normed && count == 1, in->err) ||
             !check_vector(linear->bias, linear->weight->layout.rows, in->err))
             return false;
+        if (linear->weight->layout.encoding.rotated != stack->parts->weight->layout.encoding.rotated)
+            return fail(in->err, "%s and %s read one input, so both or neither must be rotated",
+                        stack->parts->weight->name, linear->weight->name);
     }
     return true;
 }

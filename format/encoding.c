@@ -3,15 +3,16 @@
 #include "common/memory.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 const char *const code_kind_names[CODE_KINDS] = {
     [CODES_F32] = "f32",         [CODES_F16] = "f16",     [CODES_BF16] = "bf16",
-    [CODES_UNIFORM] = "uniform", [CODES_TABLE] = "table",
+    [CODES_UNIFORM] = "uniform", [CODES_TABLE] = "table", [CODES_CODEBOOK] = "codebook",
 };
 
 const char *const scale_kind_names[SCALE_KINDS] = {
     [SCALES_NONE] = "none", [SCALES_BF16] = "bf16",     [SCALES_BF16_OFFSET] = "bf16+offset",
-    [SCALES_F32] = "f32",   [SCALES_NESTED] = "nested",
+    [SCALES_F32] = "f32",   [SCALES_NESTED] = "nested", [SCALES_BF16_SHIFT] = "bf16+shift",
 };
 
 static const struct {
@@ -22,10 +23,22 @@ static const struct {
     [CODES_BF16] = {16, 16, 0},
     [CODES_UNIFORM] = {1, 8, 0},
     [CODES_TABLE] = {TABLE_BITS, TABLE_BITS, TABLE_ENTRIES * sizeof(float)},
+    [CODES_CODEBOOK] = {MIN_CODEBOOK_BITS, MAX_CODEBOOK_BITS, 0},
+};
+
+/* Fitted to normally distributed weights under searched scales and shifts, by Lloyd's method and then in whole steps.
+ * They are lopsided because a scale may be negative, which makes two tables of each. */
+static const float codebooks[MAX_CODEBOOK_BITS + 1][MAX_CODEBOOK_ENTRIES] = {
+    [2] = {-9, -2, 4, 12},
+    [3] = {-16, -10, -6, -2, 2, 6, 11, 19},
+    [4] = {-26, -21, -17, -13, -10, -7, -4, -1, 2, 5, 8, 11, 14, 18, 23, 31},
+    [5] = {-21, -18, -16, -14, -12, -11, -10, -9, -8, -7, -6, -5, -4, -3, -2, -1,
+           0,   1,   2,   3,   4,   5,   6,   7,  8,  9,  10, 12, 14, 16, 18, 23},
 };
 
 static const uint32_t bytes_per_scale[SCALE_KINDS] = {
-    [SCALES_NONE] = 0, [SCALES_BF16] = 2, [SCALES_BF16_OFFSET] = 4, [SCALES_F32] = 4, [SCALES_NESTED] = 1,
+    [SCALES_NONE] = 0, [SCALES_BF16] = 2,   [SCALES_BF16_OFFSET] = 4,
+    [SCALES_F32] = 4,  [SCALES_NESTED] = 1, [SCALES_BF16_SHIFT] = 2,
 };
 
 encoding encoding_of_floats(code_kind codes) {
@@ -39,6 +52,8 @@ static bool check_encoding(encoding stored, qerror *err) {
     if (encoding_is_float(stored) != (stored.scales == SCALES_NONE))
         return fail(err, "%s codes cannot have scales of the kind %s", codes, scale_kind_names[stored.scales]);
     if (encoding_is_float(stored) && stored.group) return fail(err, "%s codes cannot have groups", codes);
+    if (stored.rotated && (encoding_is_float(stored) || stored.column_scales))
+        return fail(err, "a matrix of floats, or with column scales, cannot be rotated");
     if (stored.group % BLOCK_COLUMNS || stored.group > MAX_MATRIX_SIDE)
         return fail(err, "a group of %" PRIu32 " columns is not a multiple of 32 up to 2^24", stored.group);
     return true;
@@ -58,6 +73,7 @@ bool matrix_layout_init(matrix_layout *layout, encoding stored, uint64_t rows, u
         return fail(err, "a matrix of %" PRIu64 " x %" PRIu64 " is outside the limits of 1 to %d a side", rows, columns,
                     MAX_MATRIX_SIDE);
     *layout = (matrix_layout){.encoding = stored, .rows = (uint32_t)rows, .columns = (uint32_t)columns};
+    if (stored.codes == CODES_CODEBOOK) memcpy(layout->codebook, codebooks[stored.bits], sizeof layout->codebook);
     layout->panels = DIV_UP(layout->rows, PANEL_ROWS);
     layout->blocks = DIV_UP(layout->columns, BLOCK_COLUMNS);
     layout->group_blocks = stored.group ? stored.group / BLOCK_COLUMNS : layout->blocks;

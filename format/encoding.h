@@ -19,6 +19,12 @@ enum {
     BLOCK_QUADS = BLOCK_COLUMNS / QUAD_COLUMNS,
     TABLE_BITS = 4,
     TABLE_ENTRIES = 1 << TABLE_BITS,
+    MIN_CODEBOOK_BITS = 2,
+    MAX_CODEBOOK_BITS = 5,
+    MAX_CODEBOOK_ENTRIES = 1 << MAX_CODEBOOK_BITS,
+    CODEBOOK_REACH = 32, /* a codebook's levels are whole numbers from minus this to below this */
+    SHIFTS = 8,
+    LOWEST_SHIFT = -3,
     NESTED_MAP_ENTRIES = 256,
     NESTED_RUN = 256, /* consecutive groups, counted along the rows, that share a second-level scale */
     MAX_MATRIX_SIDE = 1 << 24,
@@ -28,8 +34,9 @@ typedef enum {
     CODES_F32,
     CODES_F16,
     CODES_BF16,
-    CODES_UNIFORM, /* (code - 2^(bits-1)) * scale + offset, for 1 to 8 bits */
-    CODES_TABLE,   /* table[code] * scale + offset */
+    CODES_UNIFORM,  /* (code - 2^(bits-1)) * scale + offset, for 1 to 8 bits */
+    CODES_TABLE,    /* table[code] * scale + offset */
+    CODES_CODEBOOK, /* the same with the format's own table, for 2 to 5 bits */
     CODE_KINDS
 } code_kind;
 
@@ -38,7 +45,8 @@ typedef enum {
     SCALES_BF16,        /* a group is 16 scales, one a row */
     SCALES_BF16_OFFSET, /* 16 words: the scale in the low half, the offset in the high half */
     SCALES_F32,
-    SCALES_NESTED, /* 16 bytes, each standing for map[byte] * second-level scale + mean */
+    SCALES_NESTED,     /* 16 bytes, each standing for map[byte] * second-level scale + mean */
+    SCALES_BF16_SHIFT, /* 16 scales, whose lowest bits also give the offset, as a whole number of them */
     SCALE_KINDS
 } scale_kind;
 
@@ -51,6 +59,7 @@ typedef struct {
     scale_kind scales;
     uint32_t group;     /* columns that share a scale: a multiple of 32, or 0 for the whole row */
     bool column_scales; /* the prefix ends with a float for each column, by which its values are multiplied */
+    bool rotated;       /* what is stored is each row after rotate_row(), so kernels do the same to their input */
 } encoding;
 
 /* The part of the prefix that goes with SCALES_NESTED; the second-level scales follow it, as floats. */
@@ -70,12 +79,16 @@ typedef struct {
     size_t prefix_bytes;
     size_t scale_bytes; /* at the start of each panel */
     size_t panel_bytes;
-    size_t bytes; /* like the three above, a multiple of 64 */
+    size_t bytes;                         /* like the three above, a multiple of 64 */
+    float codebook[MAX_CODEBOOK_ENTRIES]; /* the levels of CODES_CODEBOOK, in rising order */
 } matrix_layout;
 
 static inline bool encoding_is_float(encoding stored) {
     return stored.codes <= CODES_BF16;
 }
+
+/* Under SCALES_BF16_SHIFT, the offset is this many times the scale. A macro serves vectors and device code too. */
+#define SHIFT_OF(entry) (((entry) & (SHIFTS - 1)) + LOWEST_SHIFT)
 
 /* The encoding of CODES_F32, CODES_F16 or CODES_BF16. */
 encoding encoding_of_floats(code_kind codes);

@@ -2,9 +2,14 @@
 #include "common/cores.h"
 #include "common/options.h"
 #include "format/export.h"
-#include "format/report.h"
+#include "format/page.h"
 
-enum { DESCRIBE = 1, MAP = 2, VERIFY = 4, EXPORT = 8 };
+#include <string.h>
+
+enum { DESCRIBE = 1, MAP = 2, VERIFY = 4, EXPORT = 8, DRAW = 16 };
+
+static const char *const mode_names[] = {
+    [DESCRIBE] = "a summary", [MAP] = "--map", [VERIFY] = "--verify", [EXPORT] = "--export", [DRAW] = "--html"};
 
 static void print_description(const qfile *file, const file_report *report, bool list_tensors) {
     if (list_tensors) report_print_tensors(report);
@@ -19,7 +24,8 @@ static bool read_if_present(const qfile *file, const char *name, cJSON **section
     return !qfile_has_section(file, name) || (*section = qfile_read_json(file, name, err));
 }
 
-static bool describe(const qfile *file, bool list_tensors, bool as_json, qerror *err) {
+/* As a page if `page_path` is not NULL, and otherwise on stdout. */
+static bool describe(const qfile *file, bool list_tensors, bool as_json, const char *page_path, qerror *err) {
     buffer architecture = {0};
     cJSON *calibration = NULL, *evaluation = NULL;
     bool ok = qfile_read_architecture(file, &architecture, err) &&
@@ -28,8 +34,12 @@ static bool describe(const qfile *file, bool list_tensors, bool as_json, qerror 
     file_report report = {architecture.data, .file_bytes = qfile_bytes(file), .has_errors = true,
                           .calibration = calibration, .evaluation = evaluation};
     report.tensors = qfile_tensors(file, &report.count);
-    if (ok && as_json) json_print_and_delete(report_to_json(&report));
-    if (ok && !as_json) print_description(file, &report, list_tensors);
+    if (ok && page_path)
+        ok = page_write(&report, basename(qfile_path(file)), page_path, err);
+    else if (ok && as_json)
+        json_print_and_delete(report_to_json(&report));
+    else if (ok)
+        print_description(file, &report, list_tensors);
     buffer_free(&architecture);
     cJSON_Delete(calibration);
     cJSON_Delete(evaluation);
@@ -84,12 +94,13 @@ static bool verify(const qfile *file, bool as_json, qerror *err) {
 
 int main(int argc, char **argv) {
     bool tensors = false, json = false, map = false, verifies = false;
-    const char *folder = NULL;
+    const char *folder = NULL, *page = NULL;
     int form = 0;
     option options[] = {
         {"tensors", 0, NULL, "list each tensor's scheme, shape, bits and error", .flag = &tensors, .modes = DESCRIBE},
         {"json", 0, NULL, "print one JSON value", .flag = &json, .modes = DESCRIBE | MAP | VERIFY},
         {"map", 0, NULL, "print the quantization map, which is a rules file for qpack", .flag = &map, .modes = MAP},
+        {"html", 0, "FILE", "write a page that maps bits and error by layer and module", .text = &page, .modes = DRAW},
         {"verify", 0, NULL, "compare every checksum, and name what is damaged", .flag = &verifies, .modes = VERIFY},
         {"export", 0, "DIR", "write the decoded weights as a Hugging Face folder", .text = &folder, .modes = EXPORT},
         {"as", 0, "float", "the form of the export", .choice = &form, .modes = EXPORT},
@@ -101,6 +112,7 @@ int main(int argc, char **argv) {
         .examples = "Examples:\n"
                     "  qinfo model.qm --tensors\n"
                     "  qinfo model.qm --map > rules.json\n"
+                    "  qinfo model.qm --html model.html\n"
                     "  qinfo model.qm --export decoded/\n",
         .operand_names = {"MODEL.qm"},
         .required_operands = 1,
@@ -108,22 +120,15 @@ int main(int argc, char **argv) {
     };
     command_line_parse(&line, argc, argv);
     set_thread_count(UNSET);
-    command_line_check_mode(&line,
-                            folder     ? EXPORT
-                            : verifies ? VERIFY
-                            : map      ? MAP
-                                       : DESCRIBE,
-                            folder     ? "--export"
-                            : verifies ? "--verify"
-                            : map      ? "--map"
-                                       : "a summary");
+    unsigned mode = folder ? EXPORT : verifies ? VERIFY : map ? MAP : page ? DRAW : DESCRIBE;
+    command_line_check_mode(&line, mode, mode_names[mode]);
 
     qerror err;
     qfile *file = qfile_open(line.operands[0], &err);
     bool ok = file && (folder     ? export_floats(file, folder, EXPORT_SHARD_BYTES, &err)
                        : verifies ? verify(file, json, &err)
                        : map      ? print_map(file, &err)
-                                  : describe(file, tensors, json, &err));
+                                  : describe(file, tensors, json, page, &err));
     qfile_close(file);
     return exit_status(&line, ok, &err);
 }

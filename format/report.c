@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WORST_SHOWN = 3, MAX_NAME_COLUMN = 72 };
+enum { WORST_SHOWN = 3, MIN_SCHEME_COLUMN = 16, MAX_NAME_COLUMN = 72 };
 
 typedef struct {
     size_t tensors;
@@ -20,15 +20,22 @@ static void tally_add(tally *sum, const qtensor *tensor) {
     *sum = (tally){sum->tensors + 1, sum->parameters + tensor->shape.elements, sum->bytes + tensor->bytes};
 }
 
-static tally tally_all(const file_report *report) {
+static double bits_each(uint64_t bytes, uint64_t weights) {
+    return weights ? 8 * (double)bytes / (double)weights : 0;
+}
+
+report_totals report_total(const file_report *report) {
     tally sum = {0};
     for (size_t i = 0; i < report->count; i++)
         tally_add(&sum, &report->tensors[i]);
-    return sum;
+    return (report_totals){sum.parameters, bits_each(sum.bytes, sum.parameters)};
 }
 
-static double bits_each(uint64_t bytes, uint64_t weights) {
-    return weights ? 8 * (double)bytes / (double)weights : 0;
+static size_t scheme_column(const file_report *report) {
+    size_t width = MIN_SCHEME_COLUMN;
+    for (size_t i = 0; i < report->count; i++)
+        width = MAX_OF(width, MIN_OF(strlen(report->tensors[i].scheme), MAX_NAME_COLUMN));
+    return width;
 }
 
 static void print_padded(const char *text, size_t width) {
@@ -42,12 +49,15 @@ static void print_schemes(const file_report *report) {
         schemes[i] = report->tensors[i].scheme;
     name_index index;
     name_index_build(&index, schemes, report->count, sizeof *schemes);
-    printf("\n%-20s%7s  %10s  %9s  %6s\n", "scheme", "tensors", "parameters", "size", "bits");
+    size_t width = scheme_column(report);
+    putchar('\n');
+    print_padded("scheme", width);
+    printf("%7s  %10s  %9s  %6s\n", "tensors", "parameters", "size", "bits");
     tally sum = {0};
     for (size_t i = 0; i < report->count; i++) {
         tally_add(&sum, &report->tensors[index.sorted[i] - schemes]);
         if (i + 1 < report->count && strcmp(*index.sorted[i], *index.sorted[i + 1]) == 0) continue;
-        print_padded(*index.sorted[i], 18);
+        print_padded(*index.sorted[i], width);
         printf("%7zu  %10s  %9s  %6.2f\n", sum.tensors, text_of_count(sum.parameters).text,
                text_of_bytes(sum.bytes).text, bits_each(sum.bytes, sum.parameters));
         sum = (tally){0};
@@ -100,10 +110,10 @@ static void print_evaluation(const cJSON *section) {
 }
 
 void report_print_summary(const file_report *report) {
-    tally sum = tally_all(report);
+    report_totals sum = report_total(report);
     text_print_line(stdout, report->architecture);
     printf(", %s parameters, %s, %.2f bits per weight\n", text_of_count(sum.parameters).text,
-           text_of_bytes(report->file_bytes).text, bits_each(sum.bytes, sum.parameters));
+           text_of_bytes(report->file_bytes).text, sum.bits_per_weight);
     print_schemes(report);
     if (report->has_errors) print_worst(report);
     if (report->calibration) print_calibration(report->calibration);
@@ -111,14 +121,15 @@ void report_print_summary(const file_report *report) {
 }
 
 void report_print_tensors(const file_report *report) {
-    size_t width = strlen("tensor");
+    size_t width = strlen("tensor"), scheme_width = scheme_column(report);
     for (size_t i = 0; i < report->count; i++)
         width = MAX_OF(width, MIN_OF(strlen(report->tensors[i].name), MAX_NAME_COLUMN));
     print_padded("tensor", width);
-    printf("%-18s%-18s%9s  %6s%s\n", "scheme", "shape", "size", "bits", report->has_errors ? "  SQNR dB" : "");
+    print_padded("scheme", scheme_width);
+    printf("%-18s%9s  %6s%s\n", "shape", "size", "bits", report->has_errors ? "  SQNR dB" : "");
     for (const qtensor *tensor = report->tensors; tensor < report->tensors + report->count; tensor++) {
         print_padded(tensor->name, width);
-        print_padded(tensor->scheme, 16);
+        print_padded(tensor->scheme, scheme_width);
         print_padded(text_of_shape(&tensor->shape).text, 16);
         printf("%9s  %6.2f", text_of_bytes(tensor->bytes).text, bits_each(tensor->bytes, tensor->shape.elements));
         if (report->has_errors) printf(isinf(tensor->sqnr_db) ? "    exact" : "  %7.1f", tensor->sqnr_db);
@@ -128,13 +139,13 @@ void report_print_tensors(const file_report *report) {
 }
 
 cJSON *report_to_json(const file_report *report) {
-    tally sum = tally_all(report);
+    report_totals sum = report_total(report);
     cJSON *object = must(cJSON_CreateObject());
     cJSON_AddNumberToObject(object, "format_version", QM_FORMAT_VERSION);
     cJSON_AddStringToObject(object, "architecture", report->architecture);
     cJSON_AddNumberToObject(object, "file_bytes", (double)report->file_bytes);
     cJSON_AddNumberToObject(object, "parameters", (double)sum.parameters);
-    cJSON_AddNumberToObject(object, "bits_per_weight", bits_each(sum.bytes, sum.parameters));
+    cJSON_AddNumberToObject(object, "bits_per_weight", sum.bits_per_weight);
     if (report->calibration)
         cJSON_AddItemToObject(object, SECTION_CALIBRATION, cJSON_Duplicate(report->calibration, true));
     if (report->evaluation)

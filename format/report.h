@@ -12,6 +12,13 @@ typedef struct {
     const cJSON *calibration, *evaluation; /* the sections, or NULL */
 } file_report;
 
+typedef struct {
+    uint64_t parameters;
+    double bits_per_weight; /* of the tensors' bytes */
+} report_totals;
+
+report_totals report_total(const file_report *report);
+
 /* Totals, a line for each scheme, the tensors that lost the most, and what calibration and evaluation found. */
 void report_print_summary(const file_report *report);
 void report_print_tensors(const file_report *report);

@@ -107,11 +107,12 @@ static bool matrix_from_json(const cJSON *matrix, qtensor *tensor, qerror *err) 
         !json_need_u32(matrix, "columns", 1, MAX_MATRIX_SIDE, &columns, err) ||
         !json_need_u32(matrix, "slices", 1, MAX_MATRIX_SIDE, &tensor->slices, err) ||
         !json_get_bool(matrix, "column_scales", &stored.column_scales, err) ||
+        !json_get_bool(matrix, "rotated", &stored.rotated, err) ||
         !json_get_bool(matrix, "transposed", &tensor->transposed, err) ||
         (order && !order_from_json(order, &tensor->source_order, err)))
         return false;
     /* A field from a later release may change what the bytes mean, so it cannot be skipped. */
-    if (cJSON_GetArraySize(matrix) != (order ? 10 : 9))
+    if (cJSON_GetArraySize(matrix) != (order ? 11 : 10))
         return fail(err, "\"matrix\" must have exactly the known fields");
     stored.codes = (code_kind)codes;
     stored.scales = (scale_kind)scales;
@@ -126,6 +127,7 @@ static cJSON *matrix_to_json(const qtensor *tensor) {
     cJSON_AddStringToObject(matrix, "scales", scale_kind_names[stored.scales]);
     cJSON_AddNumberToObject(matrix, "group", stored.group);
     cJSON_AddBoolToObject(matrix, "column_scales", stored.column_scales);
+    cJSON_AddBoolToObject(matrix, "rotated", stored.rotated);
     cJSON_AddNumberToObject(matrix, "slices", tensor->slices);
     cJSON_AddNumberToObject(matrix, "rows", tensor->layout.rows);
     cJSON_AddNumberToObject(matrix, "columns", tensor->layout.columns);

@@ -2,6 +2,7 @@
 
 #include "common/memory.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <zstd.h>
@@ -121,6 +122,9 @@ static bool add_tables(qwriter *writer, const qtensor *tensors, size_t count, ui
 
 bool qwriter_commit(qwriter *writer, const qtensor *tensors, size_t count, uint64_t *file_bytes, qerror *err) {
     if (!add_tables(writer, tensors, count, file_bytes, err)) return false;
+    if (writer->max_bytes && *file_bytes > writer->max_bytes)
+        return fail(err, "%s would take %" PRIu64 " bytes, more than the %" PRIu64 " asked for", writer->output.path,
+                    *file_bytes, writer->max_bytes);
     const buffer *sections = &writer->sections, *directory = &writer->directory;
     uint64_t end = tensors_end(tensors, count);
     qm_header header = {

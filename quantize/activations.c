@@ -36,7 +36,7 @@ static const inventory_item *item_of(const inventory *stock, module reader) {
 }
 
 /* Its direct readers all get the same, so any of them will do. */
-static entry find_input(const activations_file *self, const inventory *stock, const awq_input *input) {
+static entry find_input(const activations_file *self, const inventory *stock, const shared_input *input) {
     entry found = {0};
     for (uint32_t i = 0; i < input->direct_count && !found.magnitudes; i++)
         found = find_entry(self, item_of(stock, input->direct[i]));
@@ -110,20 +110,22 @@ static bool check_entries(activations_file *self, const inventory *stock, qerror
     return true;
 }
 
-static bool check_has_input(const activations_file *self, const inventory *stock, awq_input input, qerror *err) {
-    return !input.uses_awq || find_input(self, stock, &input).magnitudes ||
-           fail(err, "the tensor %s" MAGNITUDES " is missing, and AWQ needs it; is the file from another model?",
+static bool check_has_input(const activations_file *self, const inventory *stock, shared_input input, qerror *err) {
+    return !(input.uses_awq || input.uses_gptq || input.has_open_scheme) ||
+           find_input(self, stock, &input).magnitudes ||
+           fail(err,
+                "the tensor %s" MAGNITUDES " is missing, and calibration needs it; is the file from another model?",
                 layer_name(item_of(stock, input.direct[0])));
 }
 
 /* Beside a network that qrun runs, other matrices take no part in it, and have no input. Nor has an
  * expert that was never called. */
 static bool check_is_complete(const activations_file *self, const inventory *stock, qerror *err) {
-    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
-        for (uint32_t i = 0; i < MIN_OF(awq_input_count(stock, layer), FIRST_EXPERT_INPUT); i++)
-            if (!check_has_input(self, stock, awq_layer_input(stock, layer, i), err)) return false;
+    for (uint32_t layer = 0; layer < layers_and_head(stock); layer++)
+        for (uint32_t i = 0; i < MIN_OF(layer_input_count(stock, layer), FIRST_EXPERT_INPUT); i++)
+            if (!check_has_input(self, stock, layer_input(stock, layer, i), err)) return false;
     for (size_t i = 0; !stock->is_runnable && i < stock->count; i++)
-        if (stock->items[i].role == ROLE_LINEAR && !check_has_input(self, stock, awq_lone_input(stock, i, 0), err))
+        if (stock->items[i].role == ROLE_LINEAR && !check_has_input(self, stock, lone_input(stock, i, 0), err))
             return false;
     return true;
 }
@@ -168,10 +170,29 @@ static bool read_floats(const source_tensor *tensor, uint64_t first, size_t coun
     return true;
 }
 
-bool activations_read(activations_file *self, const inventory *stock, const awq_input *input, input_stats *stats,
+/* `start` is the slice's place in the file's tensor. */
+static bool read_whole_covariance(entry found, uint64_t start, input_stats *stats, qerror *err) {
+    size_t channels = stats->channels;
+    for (size_t row = 0; row < channels; row++)
+        for (size_t first = 0; first < channels; first += COVARIANCE_SIDE) {
+            size_t count = MIN_OF(COVARIANCE_SIDE, channels - first);
+            float *to = covariance_row(&stats->whole, row) + first;
+            if (row - first < count)
+                memcpy(to, covariance_at(stats, row, first), count * sizeof *to);
+            else if (is_whole_covariance(found) &&
+                     !read_floats(found.covariance, start + row * channels + first, count, to, err))
+                return false;
+        }
+    return true;
+}
+
+bool activations_read(activations_file *self, const inventory *stock, const shared_input *input, input_stats *stats,
                       qerror *err) {
     entry found = find_input(self, stock, input);
-    if (!found.magnitudes) return true;
+    if (!found.magnitudes) {
+        covariance_free(&stats->whole);
+        return true;
+    }
     uint64_t channels = input->channels, experts = fused_experts(input->direct[0].weight);
     uint64_t slice = experts ? input->direct[0].slice : 0;
     uint64_t start = slice * (found.covariance->shape.elements / MAX_OF(experts, 1));
@@ -185,7 +206,9 @@ bool activations_read(activations_file *self, const inventory *stock, const awq_
                 return false;
         }
     }
-    return input_stats_are_valid(stats) ||
+    if (stats->whole.values && !read_whole_covariance(found, start, stats, err)) return false;
+    return (input_stats_are_valid(stats) &&
+            isfinite(largest_magnitude(stats->whole.values, stats->whole.channels * stats->whole.stride))) ||
            fail(err, "%s: %s or %s holds a NaN, an infinity or a negative mean; collect them in float32",
                 self->file.path, found.magnitudes->name, found.covariance->name);
 }
@@ -209,9 +232,9 @@ static uint64_t input_bytes(uint32_t channels) {
 
 static uint64_t total_bytes(const inventory *stock, bool with_copies) {
     uint64_t bytes = 0;
-    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
-        for (uint32_t i = 0; i < awq_input_count(stock, layer); i++) {
-            awq_input input = awq_layer_input(stock, layer, i);
+    for (uint32_t layer = 0; layer < layers_and_head(stock); layer++)
+        for (uint32_t i = 0; i < layer_input_count(stock, layer); i++) {
+            shared_input input = layer_input(stock, layer, i);
             bytes += input_bytes(input.channels) * (with_copies ? input.direct_count : 1);
         }
     return bytes;
@@ -241,7 +264,7 @@ static void list_tensor(listing *list, const char *name, const char *suffix, ten
     list->bytes += shape.elements * dtype_named(type)->bytes;
 }
 
-static void list_input(listing *list, awq_input input) {
+static void list_input(listing *list, shared_input input) {
     for (const module *reader = input.direct; reader < input.direct + input.direct_count; reader++) {
         uint64_t *place = &list->places[inventory_index(list->stock, reader->weight)];
         if (*place) continue;
@@ -252,7 +275,7 @@ static void list_input(listing *list, awq_input input) {
     }
 }
 
-static bool copy_input(const listing *list, awq_input input, const uint8_t *stats, const output_file *out,
+static bool copy_input(const listing *list, shared_input input, const uint8_t *stats, const output_file *out,
                        uint64_t data_start, qerror *err) {
     size_t magnitude_bytes = input.channels * sizeof(float), block_bytes = covariance_bytes(input.channels);
     for (const module *reader = input.direct; reader < input.direct + input.direct_count; reader++) {
@@ -270,9 +293,9 @@ static bool copy_inputs(const listing *list, const input_file *staged, uint64_t 
                         uint64_t data_start, qerror *err) {
     uint8_t *stats = must_resize(NULL, input_bytes(decoder_widest_input(&list->stock->network.shape)), 1);
     bool ok = true;
-    for (uint32_t layer = 0; layer < awq_layer_count(list->stock); layer++)
-        for (uint32_t i = 0; ok && i < awq_input_count(list->stock, layer); i++) {
-            awq_input input = awq_layer_input(list->stock, layer, i);
+    for (uint32_t layer = 0; layer < layers_and_head(list->stock); layer++)
+        for (uint32_t i = 0; ok && i < layer_input_count(list->stock, layer); i++) {
+            shared_input input = layer_input(list->stock, layer, i);
             ok = input_read(staged, offset, stats, input_bytes(input.channels), err) &&
                  copy_input(list, input, stats, out, data_start, err);
             offset += input_bytes(input.channels);
@@ -287,9 +310,9 @@ bool activations_write(const output_file *out, const inventory *stock, uint64_t 
     list.tensors = arena_alloc(&list.memory, 1 + 2 * stock->network_count, sizeof *list.tensors);
     list.places = arena_alloc(&list.memory, stock->network_count, sizeof *list.places);
     list_tensor(&list, TOKENS, "", (tensor_shape){.elements = 1}, "I64");
-    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
-        for (uint32_t i = 0; i < awq_input_count(stock, layer); i++)
-            list_input(&list, awq_layer_input(stock, layer, i));
+    for (uint32_t layer = 0; layer < layers_and_head(stock); layer++)
+        for (uint32_t i = 0; i < layer_input_count(stock, layer); i++)
+            list_input(&list, layer_input(stock, layer, i));
     buffer header = {0};
     export_safetensors_header(list.tensors, list.count, &header);
     bool ok = output_write(out, 0, header.data, header.size, err) &&

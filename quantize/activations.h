@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/output.h"
-#include "quantize/awq_plan.h"
 #include "quantize/input_stats.h"
+#include "quantize/shared_input.h"
 
 /* A zeroed one is closed. An open one must stay where it is. */
 typedef struct {
@@ -14,13 +14,15 @@ typedef struct {
     uint64_t tokens; /* 0 if the file does not say */
 } activations_file;
 
-/* Fails, naming a tensor, unless the file fits the model and has every input that its AWQ needs. Close it either way.
+/* Fails, naming a tensor, unless the file fits the model and has every input that its schemes need. Close it either
+ * way.
  */
 bool activations_open(activations_file *self, const char *path, const inventory *stock, qerror *err);
 void activations_close(activations_file *self);
 
-/* Fills `stats`, which are of no tokens so far, and stay so if the file does not have this input. */
-bool activations_read(activations_file *self, const inventory *stock, const awq_input *input, input_stats *stats,
+/* Fills `stats`, which are of no tokens so far, and stay so if the file does not have this input; their whole
+ * covariance is then closed. Where the file has only blocks of that, the rest is taken as zero. */
+bool activations_read(activations_file *self, const inventory *stock, const shared_input *input, input_stats *stats,
                       qerror *err);
 
 /* Fails if `path` holds anything but an activations file. */

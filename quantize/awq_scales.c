@@ -16,7 +16,7 @@ enum { CANDIDATES = 16 };
 typedef float by_candidate[CANDIDATES];
 
 /* Channels that one row of the producer makes must share a scale, so they get their mean magnitude. */
-static double *log_saliences(const awq_input *input, const input_stats *stats, arena *memory) {
+static double *log_saliences(const shared_input *input, const input_stats *stats, arena *memory) {
     size_t rows = input->channels / input->copies;
     double *logs = arena_alloc(memory, rows, sizeof *logs), mean = 0;
     for (size_t channel = 0; channel < input->channels; channel++)
@@ -30,13 +30,13 @@ static double *log_saliences(const awq_input *input, const input_stats *stats, a
     return logs;
 }
 
-static float scale_of(const awq_input *input, double log_scale) {
+static float scale_of(const shared_input *input, double log_scale) {
     if (input->powers_of_two) return (float)exp2(fmin(fmax(round(log_scale) + 2, 0), MAX_POWER_OF_TWO));
     return (float)fmin(fmax(exp2(log_scale), MIN_SCALE), MAX_SCALE);
 }
 
 /* The salience to the powers 0, 1/16, ... 15/16. */
-static by_candidate *list_candidates(const awq_input *input, const input_stats *stats, arena *memory) {
+static by_candidate *list_candidates(const shared_input *input, const input_stats *stats, arena *memory) {
     const double *logs = log_saliences(input, stats, memory);
     by_candidate *scales = arena_alloc(memory, input->channels, sizeof *scales);
     for (size_t channel = 0; channel < input->channels; channel++)
@@ -102,14 +102,14 @@ static bool add_losses(const source_matrix *matrix, const input_stats *stats, by
     return true;
 }
 
-bool awq_search_scales(const inventory *stock, const awq_input *input, const input_stats *stats, float *scales,
+bool awq_search_scales(const inventory *stock, const shared_input *input, const input_stats *stats, float *scales,
                        qerror *err) {
     arena memory = {0};
     by_candidate *candidates = list_candidates(input, stats, &memory);
     double losses[CANDIDATES] = {0};
     bool ok = true;
     for (uint32_t i = 0; ok && i < input->reader_count; i++) {
-        module reader = awq_reader(input, i);
+        module reader = input_reader(input, i);
         if (encoding_is_float(reader.weight->layout.encoding)) continue;
         source_matrix matrix;
         ok = source_matrix_open(&matrix, stock, inventory_index(stock, reader.weight), reader.slice, err) &&

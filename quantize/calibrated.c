@@ -5,8 +5,12 @@
  * So a stopped pack leaves one file, under one lock, and the next pack to that path either resumes it or clears it. */
 #include "quantize/calibrated.h"
 
+#include "quantize/cholesky.h"
 #include "quantize/input_source.h"
 #include "quantize/milestones.h"
+#include "quantize/plan.h"
+#include "quantize/survey.h"
+#include "quantize/widths.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -18,7 +22,7 @@ typedef struct {
     packer *job;
     inventory *stock;
     const pack_options *options;
-    awq_job awq;
+    layer_packer packing;
     input_source inputs;
     milestones state;
     output_file saved_activations;
@@ -41,11 +45,11 @@ static void plan_journal(calibrated_pack *self) {
     const token_list *tokens = &self->inputs.tokens;
     uint64_t staged_bytes = self->options->save_activations ? activations_staged_bytes(self->stock) : 0;
     buffer facts = {0};
-    buffer_printf(&facts, "%s %" PRIu64 " ", self->awq.math->name, staged_bytes);
+    buffer_printf(&facts, "%s %" PRIu64 " ", self->packing.math->name, staged_bytes);
     input_source_identify(&self->inputs, &facts);
     milestones_init(&self->state, self->job, &facts, staged_bytes);
     buffer_free(&facts);
-    self->awq.gaps = self->state.gaps;
+    self->packing.gaps = self->state.gaps;
     if (self->inputs.samples) journal_track(&self->state.log, tokens->ids, tokens->count * sizeof *tokens->ids);
     journal_track(&self->state.log, self->inputs.calibrator.source.hidden,
                   tokens->count * self->stock->network.shape.width * sizeof(float));
@@ -63,6 +67,8 @@ static void announce_resumption(const calibrated_pack *self) {
         fprintf(stderr, "resuming after %" PRIu64 " of %zu tensors\n", done->items, self->stock->count);
     else if (done->layers)
         fprintf(stderr, "resuming after %" PRIu64 " of %" PRIu64 " layers\n", MIN_OF(done->layers, layers), layers);
+    else if (done->has_widths)
+        fprintf(stderr, "resuming after the choice of widths\n");
     else
         fprintf(stderr, "resuming after %" PRIu64 " of %zu sampled tokens\n", done->sampled_tokens,
                 self->inputs.tokens.count);
@@ -101,6 +107,25 @@ static bool sample_text(calibrated_pack *self, qerror *err) {
     return ok && output_truncate(output, draft_offset, err);
 }
 
+static bool must_survey(const calibrated_pack *self) {
+    return pack_chooses_widths(self->job) && !self->options->activations && !self->state.done.has_widths;
+}
+
+static bool choose_widths(calibrated_pack *self, qerror *err) {
+    inventory *stock = self->stock;
+    token_runs runs = self->inputs.calibrator.runs;
+    double *sensitivities = must_alloc(stock->network_count, sizeof *sensitivities);
+    progress bar = progress_start_tokens("weighing tensors", survey_tokens(runs), 2 * stock->network.shape.layers);
+    bool ok = survey_sensitivities(&self->job->source, stock, self->packing.math, runs, shown(self, &bar),
+                                   sensitivities, err) &&
+              widths_choose(stock, sensitivities, self->job->data_budget, err);
+    progress_end(&bar);
+    free(sensitivities);
+    place_tensors(stock->tensors, stock->count);
+    self->state.done.has_widths = true;
+    return ok && save_state(self, err);
+}
+
 static bool stage_bytes(calibrated_pack *self, const void *bytes, size_t size, qerror *err) {
     uint64_t offset = staging_offset(self) + self->state.done.staged_bytes;
     self->state.done.staged_bytes += size;
@@ -116,26 +141,25 @@ static bool stage_stats(calibrated_pack *self, const input_stats *stats, size_t 
 }
 
 static bool pack_next_layer(calibrated_pack *self, progress *token_bar, qerror *err) {
-    uint32_t layer = (uint32_t)self->state.done.layers++, count = awq_input_count(self->stock, layer);
+    uint32_t layer = (uint32_t)self->state.done.layers++, count = layer_input_count(self->stock, layer);
     input_stats *stats = must_alloc(count, sizeof *stats);
     bool ok = input_source_layer(&self->inputs, layer, stats, token_bar, err) &&
               (!self->options->save_activations || stage_stats(self, stats, count, err)) &&
-              awq_pack_layer(&self->awq, layer, stats, err) && save_state(self, err);
-    for (uint32_t i = 0; i < count; i++)
-        input_stats_free(&stats[i]);
-    free(stats);
+              pack_layer(&self->packing, layer, stats, err) && save_state(self, err);
+    input_stats_free_all(stats, count);
     return ok;
 }
 
 static bool pack_lone_item(calibrated_pack *self, size_t index, qerror *err) {
-    if (!self->stock->items[index].scheme.awq) return stream_item(&self->awq.to, self->stock, index, err);
+    if (!scheme_is_calibrated(self->stock->items[index].scheme))
+        return stream_item(&self->packing.to, self->stock, index, err);
     qtensor *tensor = &self->stock->tensors[index];
     error_sums errors = {0};
     bool ok = true;
     for (uint32_t slice = 0; ok && slice < tensor->slices; slice++) {
         input_stats stats;
         ok = input_source_lone(&self->inputs, index, slice, &stats, err) &&
-             awq_pack_slice(&self->awq, index, slice, &stats, &errors, err);
+             pack_lone_slice(&self->packing, index, slice, &stats, &errors, err);
         input_stats_free(&stats);
     }
     tensor->sqnr_db = sqnr_in_db(errors);
@@ -170,36 +194,33 @@ static bool pack_measured_layers(calibrated_pack *self, qerror *err) {
 
 static uint64_t source_bytes_left(const inventory *stock, const work_done *done) {
     uint64_t bytes = inventory_source_bytes(stock, done->items, stock->count);
-    if (done->layers == awq_layer_count(stock)) return bytes;
+    if (done->layers == layers_and_head(stock)) return bytes;
     return bytes + inventory_source_bytes(stock, 0, stock->layer_starts[0]) +
            inventory_source_bytes(stock, stock->layer_starts[done->layers], stock->network_count);
 }
 
 static bool pack_the_rest(calibrated_pack *self, qerror *err) {
     progress bar = progress_start("packing", source_bytes_left(self->stock, &self->state.done));
-    self->awq.to.bar = shown(self, &bar);
+    self->packing.to.bar = shown(self, &bar);
     bool ok = true;
-    while (ok && self->state.done.layers < awq_layer_count(self->stock))
+    while (ok && self->state.done.layers < layers_and_head(self->stock))
         ok = pack_next_layer(self, NULL, err);
     ok = ok && pack_outside_network(self, err);
-    self->awq.to.bar = NULL;
+    self->packing.to.bar = NULL;
     progress_end(&bar);
     return ok;
 }
 
-static cJSON *describe_calibration(const calibrated_pack *self) {
-    cJSON *section = must(cJSON_CreateObject());
-    uint64_t tokens = input_source_tokens(&self->inputs);
-    cJSON_AddItemToObject(section, "tokens", tokens ? cJSON_CreateNumber((double)tokens) : cJSON_CreateNull());
+static void describe_calibration(const calibrated_pack *self) {
+    cJSON *section = pack_calibration(self->job, input_source_tokens(&self->inputs));
     cJSON *dead = cJSON_AddObjectToObject(section, "dead_channels");
     cJSON *unreached = cJSON_AddObjectToObject(section, "unreached");
     for (size_t i = 0; i < self->stock->count; i++) {
         const char *name = self->stock->tensors[i].name;
-        awq_gaps gaps = self->state.gaps[i];
+        input_gaps gaps = self->state.gaps[i];
         if (gaps.dead_channels) cJSON_AddNumberToObject(dead, name, gaps.dead_channels);
         if (gaps.unreached_slices) cJSON_AddNumberToObject(unreached, name, gaps.unreached_slices);
     }
-    return section;
 }
 
 static bool save_activations(calibrated_pack *self, qerror *err) {
@@ -211,11 +232,13 @@ static bool save_activations(calibrated_pack *self, qerror *err) {
 
 bool calibrated_write(packer *job, const char *path, const pack_options *options, qerror *err) {
     const host_math *math = host_math_choose(err);
-    calibrated_pack self = {job, &job->stock, options, .awq = {&job->stock, math, .to.writer = &job->writer}};
-    bool ok = math && input_source_open(&self.inputs, job, options, math, err) && open_outputs(&self, path, err) &&
-              (!must_sample(&self) || sample_text(&self, err)) && pack_measured_layers(&self, err) &&
+    calibrated_pack self = {job, &job->stock, options, .packing = {&job->stock, math, .to.writer = &job->writer}};
+    bool ok = math && (!plan_uses_gptq(self.stock) || cholesky_prepare(err)) &&
+              input_source_open(&self.inputs, job, options, math, FOR_ROUNDING, err) &&
+              open_outputs(&self, path, err) && (!must_sample(&self) || sample_text(&self, err)) &&
+              (!must_survey(&self) || choose_widths(&self, err)) && pack_measured_layers(&self, err) &&
               pack_the_rest(&self, err) && (!options->save_activations || save_activations(&self, err));
-    if (ok && awq_is_used(self.stock)) job->calibration = describe_calibration(&self);
+    if (ok && plan_is_calibrated(self.stock)) describe_calibration(&self);
     output_discard(&self.saved_activations);
     milestones_free(&self.state);
     input_source_close(&self.inputs);

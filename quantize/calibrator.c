@@ -42,11 +42,11 @@ static bool observe(calibrator *self, uint32_t layer, observation *seen, progres
     return true;
 }
 
-static void finish_input(input_stats *stats, size_t tokens, size_t least) {
+static void finish_input(input_stats *stats, const host_math *math, size_t tokens, size_t least) {
     uint32_t channels = stats->channels;
     if (tokens >= least) {
-        input_stats_finish(stats, tokens);
-    } else if (tokens) {
+        input_stats_finish(stats, math, tokens);
+    } else if (channels) {
         input_stats_free(stats);
         *stats = input_stats_make(channels);
     }
@@ -57,7 +57,7 @@ bool calibrator_measure(calibrator *self, uint32_t layer, input_stats *stats, ui
     observation seen = {self, stats, must_alloc(count, sizeof(size_t))};
     bool ok = observe(self, layer, &seen, bar, err);
     for (uint32_t i = 0; ok && i < count; i++) {
-        finish_input(&stats[i], seen.tokens[i], i < FIRST_EXPERT_INPUT ? 1 : MIN_EXPERT_TOKENS);
+        finish_input(&stats[i], self->math, seen.tokens[i], i < FIRST_EXPERT_INPUT ? 1 : MIN_EXPERT_TOKENS);
         ok = input_stats_are_valid(&stats[i]) ||
              fail(err, "%s: the activations of layer %" PRIu32 " overflow float32; the checkpoint may be damaged",
                   qfile_path(self->source.model.file), layer);

@@ -5,18 +5,13 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
-enum {
-    TRIALS = PANEL_ROWS, /* grids that are judged at once, one to a lane */
-    TRIALS_A_SIDE = 4,
-    TRIANGLE_ROWS = 12, /* that go to the kernel at a time: a multiple of each instruction set's tile */
-};
+enum { TRIANGLE_ROWS = 12 }; /* that go to the kernel at a time: a multiple of each instruction set's tile */
 
 /* The first round cuts 0 to 1.5 steps from each end, and the second looks more finely around the winner. Further rounds
  * lower the error on the calibration text, but no longer the KL divergence on other text. */
 enum { ROUNDS = 2 };
 #define FIRST_SPACING_IN_STEPS 0.5F
 #define REFINEMENT 0.4F
-#define MAX_CUT 0.4F /* of the range, at either end */
 
 clip_metric clip_metric_make(const host_math *math, const input_stats *input, const float *column_factors,
                              uint32_t group) {
@@ -42,10 +37,6 @@ clip_metric clip_metric_make(const host_math *math, const input_stats *input, co
 void clip_metric_free(clip_metric *metric) {
     free(metric->triangles);
 }
-
-typedef struct {
-    float scales[TRIALS], offsets[TRIALS];
-} trial_grids;
 
 typedef struct {
     const clip_metric *metric;
@@ -101,39 +92,13 @@ ALWAYS_INLINE int keep_best(const group_search *search, const trial_grids *trial
     return winner;
 }
 
-/* A square of ranges: what is cut from the low end and from the high end, as shares of the whole range. */
-typedef struct {
-    float low, high, spacing; /* of its first corner */
-} cut_square;
-
-ALWAYS_INLINE cut_square cut_of(cut_square square, int trial) {
-    int across = trial % TRIALS_A_SIDE, down = trial / TRIALS_A_SIDE;
-    return (cut_square){square.low + (float)across * square.spacing, square.high + (float)down * square.spacing,
-                        square.spacing};
-}
-
-ALWAYS_INLINE trial_grids grids_of(const group_search *search, cut_square square) {
-    trial_grids trials;
-    float range = search->weights.high - search->weights.low;
-    for (int i = 0; i < TRIALS; i++) {
-        cut_square cut = cut_of(square, i);
-        weight_group clipped = search->weights;
-        clipped.low += MIN_OF(cut.low, MAX_CUT) * range;
-        clipped.high -= MIN_OF(cut.high, MAX_CUT) * range;
-        grid fit = min_max_grid(clipped, search->whole.middle);
-        trials.scales[i] = fit.scale;
-        trials.offsets[i] = fit.offset;
-    }
-    return trials;
-}
-
 VECTORIZED static grid search_group(const group_search *search, bool tries_hqq) {
     float steps = 2 * search->whole.middle - 1;
     verdict best = {search->whole, INFINITY};
     cut_square square = {0, 0, MIN_OF(FIRST_SPACING_IN_STEPS / steps, MAX_CUT / TRIALS_A_SIDE)}, centre = square;
     trial_grids trials;
     for (int round = 0; round < ROUNDS; round++) {
-        trials = grids_of(search, square);
+        trials = cut_grids(search->weights, search->whole.middle, square);
         int winner = keep_best(search, &trials, &best);
         if (winner >= 0) centre = cut_of(square, winner);
         square.spacing *= REFINEMENT;

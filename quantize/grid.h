@@ -63,3 +63,43 @@ ALWAYS_INLINE grid min_max_grid(weight_group group, float middle) {
     float step = (group.high - group.low) / (2 * middle - 1);
     return grid_around(group, round_to_bf16(group.low + middle * step), middle);
 }
+
+/* As a panel stores it: the scale and the offset. A kind of scale that has 16 bits takes the first. */
+ALWAYS_INLINE uint32_t entry_of_grid(grid fit) {
+    return bf16_of_float(fit.scale) | (uint32_t)bf16_of_float(fit.offset) << 16;
+}
+
+/* Grids that are judged at once, one to a lane. */
+enum { TRIALS_A_SIDE = 4, TRIALS = TRIALS_A_SIDE * TRIALS_A_SIDE };
+
+typedef struct {
+    float scales[TRIALS], offsets[TRIALS];
+} trial_grids;
+
+/* A square of ranges: what is cut from the low end and from the high end, as shares of the whole range. */
+typedef struct {
+    float low, high, spacing; /* of its first corner */
+} cut_square;
+
+#define MAX_CUT 0.4F /* at either end */
+
+ALWAYS_INLINE cut_square cut_of(cut_square square, int trial) {
+    int across = trial % TRIALS_A_SIDE, down = trial / TRIALS_A_SIDE;
+    return (cut_square){square.low + (float)across * square.spacing, square.high + (float)down * square.spacing,
+                        square.spacing};
+}
+
+ALWAYS_INLINE trial_grids cut_grids(weight_group weights, float middle, cut_square square) {
+    trial_grids trials;
+    float range = weights.high - weights.low;
+    for (int i = 0; i < TRIALS; i++) {
+        cut_square cut = cut_of(square, i);
+        weight_group clipped = weights;
+        clipped.low += MIN_OF(cut.low, MAX_CUT) * range;
+        clipped.high -= MIN_OF(cut.high, MAX_CUT) * range;
+        grid fit = min_max_grid(clipped, middle);
+        trials.scales[i] = fit.scale;
+        trials.offsets[i] = fit.offset;
+    }
+    return trials;
+}

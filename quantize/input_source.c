@@ -2,33 +2,45 @@
 
 #include "common/headroom.h"
 #include "quantize/calibration_text.h"
+#include "quantize/survey.h"
 
 enum { TEXT_SEQUENCE_TOKENS = 512, SAMPLED_SEQUENCE_TOKENS = 256 };
 
-static bool wants_input(const input_source *self, const awq_input *input) {
-    return input->channels && (self->options->save_activations || input->uses_awq);
+static bool wants_whole(const input_source *self, const shared_input *input) {
+    return self->purpose == FOR_JUDGING ? input->has_open_scheme : input->uses_gptq;
 }
 
-/* Counts the layers to measure, and returns the most memory that the statistics of one take. */
+static bool wants_input(const input_source *self, const shared_input *input) {
+    bool wants_blocks = self->purpose == FOR_ROUNDING && (self->options->save_activations || input->uses_awq);
+    return input->channels && (wants_blocks || wants_whole(self, input));
+}
+
+/* Counts the layers to measure, and returns the most memory that the statistics of one take, with what is made of them.
+ */
 static uint64_t plan_measurements(input_source *self) {
     const inventory *stock = &self->job->stock;
     uint64_t most = 0;
-    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++) {
-        uint64_t bytes = 0;
-        for (uint32_t i = 0; i < awq_input_count(stock, layer); i++) {
-            awq_input input = awq_layer_input(stock, layer, i);
-            if (wants_input(self, &input)) bytes += covariance_bytes(input.channels);
+    for (uint32_t layer = 0; layer < layers_and_head(stock); layer++) {
+        uint64_t bytes = 0, largest = 0;
+        for (uint32_t i = 0; i < layer_input_count(stock, layer); i++) {
+            shared_input input = layer_input(stock, layer, i);
+            if (!wants_input(self, &input)) continue;
+            uint64_t own = covariance_bytes(input.channels) +
+                           (wants_whole(self, &input) ? covariance_memory_bytes(input.channels) : 0);
+            bytes += own;
+            largest = MAX_OF(largest, own);
         }
         if (bytes) self->measured_layers = layer + 1;
-        most = MAX_OF(most, bytes);
+        most = MAX_OF(most, bytes + largest);
     }
     return most;
 }
 
-static bool check_memory(const inventory *stock, size_t tokens, uint64_t stats_bytes, qerror *err) {
-    uint64_t metric_bytes = covariance_bytes(decoder_widest_input(&stock->network.shape));
-    return headroom_check(layered_memory_bytes(stock, tokens) + stats_bytes + metric_bytes, "calibration",
-                          "free some, or lower --calib-tokens", err);
+static bool check_memory(const input_source *self, token_runs runs, uint64_t stats_bytes, qerror *err) {
+    const inventory *stock = &self->job->stock;
+    uint64_t bytes = layered_memory_bytes(stock, runs.count) + stats_bytes;
+    if (pack_chooses_widths(self->job)) bytes = MAX_OF(bytes, survey_memory_bytes(stock, runs));
+    return headroom_check(bytes, "calibration", "free some, or lower --calib-tokens", err);
 }
 
 static bool read_tokens(input_source *self, uint32_t length, qerror *err) {
@@ -44,8 +56,8 @@ static bool read_tokens(input_source *self, uint32_t length, qerror *err) {
 }
 
 bool input_source_open(input_source *self, const packer *job, const pack_options *options, const host_math *math,
-                       qerror *err) {
-    *self = (input_source){.job = job, .options = options};
+                       input_purpose purpose, qerror *err) {
+    *self = (input_source){.job = job, .options = options, .purpose = purpose};
     if (options->activations) return activations_open(&self->given, options->activations, &job->stock, err);
     if (!job->stock.is_runnable)
         return fail(err,
@@ -53,12 +65,13 @@ bool input_source_open(input_source *self, const packer *job, const pack_options
                     "docs/calibration.md shows",
                     job->source.folder, checkpoint_architecture(&job->source));
     uint64_t stats_bytes = plan_measurements(self);
-    self->samples = !options->calibration_text && self->measured_layers;
+    self->samples = !options->calibration_text && (self->measured_layers || pack_chooses_widths(job));
     uint32_t length =
         MIN_OF(self->samples ? SAMPLED_SEQUENCE_TOKENS : TEXT_SEQUENCE_TOKENS, job->stock.network.shape.context);
-    return read_tokens(self, length, err) && check_memory(&job->stock, self->tokens.count, stats_bytes, err) &&
-           calibrator_open(&self->calibrator, &job->source, math,
-                           (token_runs){self->tokens.ids, self->tokens.count, length}, err);
+    if (!read_tokens(self, length, err)) return false;
+    const token_runs runs = {self->tokens.ids, self->tokens.count, length};
+    return check_memory(self, runs, stats_bytes, err) &&
+           calibrator_open(&self->calibrator, &job->source, math, runs, err);
 }
 
 void input_source_close(input_source *self) {
@@ -90,21 +103,24 @@ sample_order input_source_sample_order(const input_source *self) {
                           words};
 }
 
-static bool start_stats(input_source *self, const awq_input *input, input_stats *stats, qerror *err) {
+static bool start_stats(input_source *self, const shared_input *input, input_stats *stats, qerror *err) {
     *stats = input_stats_make(input->channels);
+    if (wants_whole(self, input) && !covariance_open(&stats->whole, input->channels, err)) return false;
     return !self->options->activations || activations_read(&self->given, &self->job->stock, input, stats, err);
 }
 
 bool input_source_layer(input_source *self, uint32_t layer, input_stats *stats, progress *bar, qerror *err) {
-    uint32_t count = awq_input_count(&self->job->stock, layer);
+    uint32_t count = layer_input_count(&self->job->stock, layer);
     for (uint32_t i = 0; i < count; i++) {
-        awq_input input = awq_layer_input(&self->job->stock, layer, i);
+        shared_input input = layer_input(&self->job->stock, layer, i);
         if (wants_input(self, &input) && !start_stats(self, &input, &stats[i], err)) return false;
     }
     return layer >= self->measured_layers || calibrator_measure(&self->calibrator, layer, stats, count, bar, err);
 }
 
 bool input_source_lone(input_source *self, size_t index, uint32_t slice, input_stats *stats, qerror *err) {
-    awq_input input = awq_lone_input(&self->job->stock, index, slice);
+    shared_input input = lone_input(&self->job->stock, index, slice);
+    input.uses_gptq &= self->options->activations != NULL;
+    input.has_open_scheme &= self->options->activations != NULL;
     return start_stats(self, &input, stats, err);
 }

@@ -6,10 +6,14 @@
 #include "quantize/pack.h"
 #include "quantize/self_sample.h"
 
+/* For the schemes that are calibrated, or for judging those that are open. */
+typedef enum { FOR_ROUNDING, FOR_JUDGING } input_purpose;
+
 /* A zeroed one is closed. An open one must stay where it is. */
 typedef struct {
     const packer *job;
     const pack_options *options;
+    input_purpose purpose;
     activations_file given;
     token_list tokens;
     bool samples;             /* a self_sampler must then fill in the tokens */
@@ -19,7 +23,7 @@ typedef struct {
 
 /* Reads and checks the text or the file, and checks the memory. Close the source either way. */
 bool input_source_open(input_source *self, const packer *job, const pack_options *options, const host_math *math,
-                       qerror *err);
+                       input_purpose purpose, qerror *err);
 void input_source_close(input_source *self);
 
 /* 0 if an activations file does not say. */

@@ -8,13 +8,21 @@ enum {
 };
 
 input_stats input_stats_make(uint32_t channels) {
-    return (input_stats){channels, must_alloc(channels, sizeof(float)), must_alloc(covariance_bytes(channels), 1)};
+    return (input_stats){channels, must_alloc(channels, sizeof(float)),
+                         .covariances = must_alloc(covariance_bytes(channels), 1)};
 }
 
 void input_stats_free(input_stats *stats) {
     free(stats->magnitudes);
     free(stats->covariances);
+    covariance_free(&stats->whole);
     *stats = (input_stats){0};
+}
+
+void input_stats_free_all(input_stats *stats, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        input_stats_free(&stats[i]);
+    free(stats);
 }
 
 /* Until they are finished, a block's sums lie as the kernel leaves them: [panel, row, channel of the panel], for the
@@ -80,11 +88,13 @@ void input_stats_add(input_stats *stats, const host_math *math, const decoder_sh
             add_tokens(stats, math, (normalized ? normalized : rows) + t * channels, MIN_OF(TOKENS_AT_ONCE, count - t),
                        by_channel);
     }
+    if (stats->whole.values) covariance_add(&stats->whole, math, normalized ? normalized : rows, count);
     free(normalized);
     free(by_channel);
 }
 
-void input_stats_finish(input_stats *stats, size_t tokens) {
+void input_stats_finish(input_stats *stats, const host_math *math, size_t tokens) {
+    if (stats->whole.values) covariance_finish(&stats->whole, math);
     float *sums = must_resize(NULL, COVARIANCE_FLOATS, sizeof *sums);
     for (size_t block = 0; block < covariance_blocks(stats->channels); block++) {
         float *means = stats->covariances + block * COVARIANCE_FLOATS;

@@ -25,6 +25,7 @@ typedef struct {
     module_names names, tied_names; /* the second is empty unless the tensor is both embedding and head */
     bool normalizes_rows;           /* the model divides each row by its length, so it is stored that way */
     scheme scheme;                  /* set by plan_schemes() */
+    bool must_rotate;               /* likewise: a rule of its own asks for that */
 } inventory_item;
 
 typedef struct {

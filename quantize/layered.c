@@ -15,17 +15,18 @@ static size_t hidden_floats(const layered_model *self, size_t tokens) {
 }
 
 static bool open_pass(layered_model *self, const decoder *network, uint8_t *bytes, const char *name, token_runs most,
-                      cache_kind cache, qerror *err) {
+                      forward_options options, qerror *err) {
+    options.context = most.length;
     self->model = (model){qfile_over_memory(name, bytes), .network = *network};
     self->hidden = pages_alloc(hidden_floats(self, most.count) * sizeof(float), "the tokens' states", err);
-    return self->hidden && forward_open(&self->pass, &self->model,
-                                        &(forward_options){cpu_backend_open, most.length, .cache = cache}, 1, err);
+    return self->hidden && forward_open(&self->pass, &self->model, &options, 1, err);
 }
 
 bool layered_open_packed(layered_model *self, const decoder *network, uint8_t *bytes, const char *name, token_runs most,
                          qerror *err) {
     *self = (layered_model){0};
-    return open_pass(self, network, bytes, name, most, CACHE_F16, err); /* the cache that qrun uses */
+    const forward_options as_in_qrun = {cpu_backend_open, .cache = CACHE_F16};
+    return open_pass(self, network, bytes, name, most, as_in_qrun, err);
 }
 
 static bool stays_loaded(const inventory *floats, const qtensor *tensor) {
@@ -68,13 +69,19 @@ static void unload_matrices(const layered_model *self) {
 }
 
 bool layered_open_source(layered_model *self, const checkpoint *source, token_runs most, qerror *err) {
+    return layered_open_source_on(self, cpu_backend_open, source, most, err);
+}
+
+bool layered_open_source_on(layered_model *self, backend_opener *open_backend, const checkpoint *source,
+                            token_runs most, qerror *err) {
     *self = (layered_model){0};
     if (!inventory_take(&self->floats, source, err) || !plan_schemes(&self->floats, &(rule_set){0}, NULL, err))
         return false;
     place_floats(self);
     self->memory = pages_alloc(self->memory_bytes, "one layer's weights", err);
     return self->memory && load_items(self, 0, self->floats.network_count, true, err) &&
-           open_pass(self, &self->floats.network, self->memory, source->folder, most, CACHE_F32, err);
+           open_pass(self, &self->floats.network, self->memory, source->folder, most,
+                     (forward_options){open_backend, .cache = CACHE_F32}, err);
 }
 
 void layered_close(layered_model *self) {
@@ -95,19 +102,31 @@ uint64_t layered_memory_bytes(const inventory *stock, size_t tokens) {
     return largest_layer + (tokens * shape->width + WORKING_ROWS * widest) * sizeof(float);
 }
 
-/* The table can be larger than a layer, so only the rows that a batch looks up are loaded. */
-static bool load_embeddings(layered_model *self, token_batch batch, qerror *err) {
+static bool read_embedding(const layered_model *self, uint32_t token, void *raw, float *values, qerror *err) {
     const qtensor *table = self->floats.network.token_embedding;
     const source_tensor *source = self->floats.items[inventory_index(&self->floats, table)].source;
     size_t width = table->layout.columns, row_bytes = width * source->type->bytes;
-    void *raw = must_alloc(ROUND_UP(width, BLOCK_COLUMNS), source->type->bytes);
-    float *values = must_alloc(width, sizeof *values);
+    if (!source_read(source, token * row_bytes, raw, row_bytes, err)) return false;
+    dtype_to_floats(source->type, raw, width, values);
+    return check_is_finite(source, largest_magnitude(values, width), err);
+}
+
+bool layered_read_embedding(const layered_model *self, uint32_t token, float *values, qerror *err) {
+    void *raw = must_alloc(row_code_bytes(&self->floats.network.token_embedding->layout), 1);
+    bool ok = read_embedding(self, token, raw, values, err);
+    free(raw);
+    return ok;
+}
+
+/* The table can be larger than a layer, so only the rows that a batch looks up are loaded. */
+static bool load_embeddings(layered_model *self, token_batch batch, qerror *err) {
+    const qtensor *table = self->floats.network.token_embedding;
+    void *raw = must_alloc(row_code_bytes(&table->layout), 1);
+    float *values = must_alloc(table->layout.columns, sizeof *values);
     bool ok = true;
     for (size_t t = 0; ok && t < batch.count; t++) {
         uint32_t row = (uint32_t)batch.tokens[t];
-        ok = source_read(source, row * row_bytes, raw, row_bytes, err);
-        dtype_to_floats(source->type, raw, width, values);
-        ok = ok && check_is_finite(source, largest_magnitude(values, width), err);
+        ok = read_embedding(self, row, raw, values, err);
         uint8_t *panel = self->memory + table->offset + panel_offset(&table->layout, row / PANEL_ROWS);
         panel_store_codes(&table->layout, panel, row, 1, raw);
     }
@@ -148,10 +167,17 @@ bool layered_embed(layered_model *self, token_runs runs, qerror *err) {
     return true;
 }
 
-bool layered_run(layered_model *self, uint32_t layer, token_runs runs, progress *bar, qerror *err) {
+bool layered_load(layered_model *self, uint32_t layer, qerror *err) {
     const size_t *starts = self->floats.layer_starts;
+    return !self->memory || load_items(self, starts[layer], starts[layer + 1], false, err);
+}
+
+bool layered_run(layered_model *self, uint32_t layer, token_runs runs, progress *bar, qerror *err) {
+    return layered_load(self, layer, err) && layered_run_loaded(self, layer, runs, bar, err);
+}
+
+bool layered_run_loaded(layered_model *self, uint32_t layer, token_runs runs, progress *bar, qerror *err) {
     self->pass.text_length = runs.length;
-    if (self->memory && !load_items(self, starts[layer], starts[layer + 1], false, err)) return false;
     for (size_t start = 0; start < runs.count; start += self->pass.batch.count) {
         token_batch batch = batch_at(self, runs, start);
         forward_begin(&self->pass, batch);

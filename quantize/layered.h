@@ -27,6 +27,8 @@ typedef struct {
 
 /* Each makes room for runs as many and as long as `most`. Close the model either way. */
 bool layered_open_source(layered_model *self, const checkpoint *source, token_runs most, qerror *err);
+bool layered_open_source_on(layered_model *self, backend_opener *open_backend, const checkpoint *source,
+                            token_runs most, qerror *err);
 
 /* `bytes` holds the network's tensors at their offsets. `name` leads errors. */
 bool layered_open_packed(layered_model *self, const decoder *network, uint8_t *bytes, const char *name, token_runs most,
@@ -38,8 +40,15 @@ uint64_t layered_memory_bytes(const inventory *stock, size_t tokens);
 
 bool layered_embed(layered_model *self, token_runs runs, qerror *err);
 
+/* One row of a source's token embedding. */
+bool layered_read_embedding(const layered_model *self, uint32_t token, float *values, qerror *err);
+
 /* `bar`, which may be NULL, advances by the tokens. */
 bool layered_run(layered_model *self, uint32_t layer, token_runs runs, progress *bar, qerror *err);
+
+/* The two halves of that, for a layer that runs more than once. */
+bool layered_load(layered_model *self, uint32_t layer, qerror *err);
+bool layered_run_loaded(layered_model *self, uint32_t layer, token_runs runs, progress *bar, qerror *err);
 
 /* After the last layer, and once a source's head is loaded: the logits of `count` tokens, at most pass.max_rows. */
 bool layered_load_head(layered_model *self, qerror *err);

@@ -50,7 +50,7 @@ ALWAYS_INLINE uint32_t encode_group(const row_encoder *encoder, size_t group_ind
     else if (encoder->method == METHOD_HQQ)
         fit = hqq_grid(group, fit);
     choose_codes(choose_uniform, group, fit, codes, decoded);
-    return bf16_of_float(fit.scale) | (uint32_t)bf16_of_float(fit.offset) << 16;
+    return entry_of_grid(fit);
 }
 
 VECTORIZED static void encode_groups(const row_encoder *encoder, uint32_t row, const row_buffers *data,
@@ -61,6 +61,30 @@ VECTORIZED static void encode_groups(const row_encoder *encoder, uint32_t row, c
         size_t first = group * width;
         weight_group members = measure_group(data->values + first, MIN_OF(width, layout->columns - first));
         uint32_t entry = encode_group(encoder, group, members, (uint8_t *)data->codes + first, data->decoded + first);
+        panel_store_scale(layout, panel, row, group, entry);
+    }
+}
+
+VECTORIZED static void encode_codebook(const row_encoder *encoder, uint32_t row, const row_buffers *data,
+                                       uint8_t *panel) {
+    const matrix_layout *layout = encoder->layout;
+    const codebook *book = encoder->book;
+    for (uint32_t group = 0; group < layout->groups; group++) {
+        size_t first = (size_t)group * layout->encoding.group,
+               count = MIN_OF(layout->encoding.group, layout->columns - first);
+        const float *values = data->values + first;
+        uint16_t entry = codebook_search(book, values, count);
+        grid fit = grid_of_entry(entry);
+        float inverse = inverse_of(fit.scale), *restrict decoded = data->decoded + first;
+        uint8_t *restrict codes = (uint8_t *)data->codes + first;
+        int32_t places[MAX_GROUP];
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            places[i] = codebook_place(book, (values[i] - fit.offset) * inverse);
+        for (size_t i = 0; i < count; i++) {
+            codes[i] = book->codes[places[i]];
+            decoded[i] = book->levels[places[i]] * fit.scale + fit.offset;
+        }
         panel_store_scale(layout, panel, row, group, entry);
     }
 }
@@ -136,6 +160,8 @@ void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *dat
         memcpy(data->codes, data->values, layout->columns * sizeof(float));
     else if (encoding_is_float(layout->encoding))
         encode_halves(codes, data->values, layout->columns, data->codes, data->decoded);
+    else if (encoder->method == METHOD_CODEBOOK)
+        encode_codebook(encoder, row, data, panel);
     else
         (encoder->method == METHOD_NF4 ? encode_nf4 : encode_groups)(encoder, row, data, panel);
 }

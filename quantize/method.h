@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quantize/clip.h"
+#include "quantize/codebook.h"
 #include "quantize/scheme.h"
 
 /* Sums of squares of the weights, and of what encoding changed in them. */
@@ -9,12 +10,17 @@ typedef struct {
     double signal, noise;
 } error_sums;
 
+static inline void error_sums_add(error_sums *sums, error_sums more) {
+    *sums = (error_sums){sums->signal + more.signal, sums->noise + more.noise};
+}
+
 typedef struct {
     method method;
     const matrix_layout *layout;
     const uint8_t *prefix;       /* from matrix_write_prefix() */
     const clip_metric *clipping; /* or NULL */
     const float *group_peaks;    /* as that function got them */
+    const codebook *book;        /* for METHOD_CODEBOOK, else NULL */
 } row_encoder;
 
 /* The largest magnitude that a method takes: beyond it, a decoded weight could be infinite. */

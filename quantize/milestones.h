@@ -1,27 +1,29 @@
 /* How far a calibrated pack has come, kept in a journal after its tensors. */
 #pragma once
 
-#include "quantize/awq.h"
 #include "quantize/journal.h"
+#include "quantize/layer_pack.h"
 #include "quantize/pack.h"
 
 typedef struct {
     uint64_t sampled_tokens, layers, items; /* the head counts as a layer */
     uint64_t staged_bytes, chunks;
+    uint64_t has_widths; /* whether the survey is done */
 } work_done;
 
 /* It must stay where it is. */
 typedef struct {
     packer *job;
     work_done done;
-    awq_gaps *gaps;  /* of each item */
-    double *sqnr_db; /* likewise */
-    journal log;     /* which may be given more to track before milestones_open() */
+    input_gaps *gaps; /* of each item */
+    double *sqnr_db;  /* likewise */
+    uint8_t *bits;    /* likewise */
+    journal log;      /* which may be given more to track before milestones_open() */
     bool resumed;
 } milestones;
 
 /* `facts` holds what decides the result, beside the job's checkpoint and plan. The journal leaves `staged_bytes` free
- * after the tensors. */
+ * after the tensors, however wide the open ones become. */
 void milestones_init(milestones *self, packer *job, buffer *facts, uint64_t staged_bytes);
 void milestones_free(milestones *self);
 

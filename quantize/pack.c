@@ -1,41 +1,61 @@
 #include "quantize/pack.h"
 
 #include "common/headroom.h"
-#include "quantize/awq_plan.h"
 #include "quantize/calibrated.h"
 #include "quantize/evaluate.h"
 #include "quantize/plan.h"
+#include "quantize/shared_input.h"
+#include "quantize/size_budget.h"
+#include "quantize/sqnr_search.h"
 #include "quantize/stream.h"
 #include "quantize/tokenizer_files.h"
+#include "quantize/widths.h"
 #include "runtime/forward.h"
 
 #include <string.h>
 
-bool pack_plan(packer *job, const char *location, const rule_set *rules, const scheme *fallback, qerror *err) {
-    *job = (packer){0};
-    return checkpoint_open(&job->source, location, err) && inventory_take(&job->stock, &job->source, err) &&
-           plan_schemes(&job->stock, rules, fallback, err) && awq_plan_storage(&job->stock, err) &&
-           qwriter_add_json(&job->writer, SECTION_MAP, plan_to_map(&job->stock), err) &&
-           metadata_add(&job->writer, &job->source, &job->stock, &job->tools, &job->limitation, err);
+bool pack_chooses_widths(const packer *job) {
+    return job->data_budget && plan_is_open(&job->stock);
+}
+
+cJSON *pack_calibration(packer *job, uint64_t tokens) {
+    if (job->calibration) return job->calibration;
+    job->calibration = must(cJSON_CreateObject());
+    cJSON_AddItemToObject(job->calibration, "tokens", tokens ? cJSON_CreateNumber((double)tokens) : cJSON_CreateNull());
+    return job->calibration;
+}
+
+static bool choose_schemes(inventory *stock, const pack_request *request, qerror *err) {
+    scheme open = request->goal.kind == GOAL_SQNR ? sqnr_first_scheme() : widths_first_scheme();
+    if (!stock->is_runnable && !request->has_activations) open.gptq = open.encoding.rotated = false;
+    return plan_schemes(stock, request->rules, request->goal.kind == NO_GOAL ? request->fallback : &open, err) &&
+           (!request->rotates || plan_rotate_all(stock, err));
+}
+
+bool pack_plan(packer *job, const char *location, const pack_request *request, qerror *err) {
+    *job = (packer){.goal = request->goal};
+    inventory *stock = &job->stock;
+    if (!checkpoint_open(&job->source, location, err) || !inventory_take(stock, &job->source, err) ||
+        !choose_schemes(stock, request, err) ||
+        !metadata_add(&job->writer, &job->source, stock, &job->tools, &job->limitation, err))
+        return false;
+    if (job->goal.kind == GOAL_SQNR) return true; /* where AWQ's scales can go depends on what stays in floats */
+    return awq_plan_storage(stock, err) &&
+           (job->goal.kind == NO_GOAL ||
+            (size_budget_find(job, err) && widths_choose(stock, NULL, job->data_budget, err)));
 }
 
 bool pack_estimate(packer *job, qerror *err) {
-    place_tensors(job->stock.tensors, job->stock.count);
-    size_t chunks = 0;
-    for (size_t i = 0; i < job->stock.count; i++)
-        chunks += stream_chunk_count(&job->stock.tensors[i]);
-    return qwriter_estimate(&job->writer, job->stock.tensors, job->stock.count, chunks, &job->file_bytes, err);
+    inventory *stock = &job->stock;
+    return (job->goal.kind != GOAL_SQNR ||
+            (sqnr_guess_schemes(stock, job->goal.value, err) && awq_plan_storage(stock, err))) &&
+           size_budget_estimate(job, &job->file_bytes, err);
 }
 
 /* A slip on the command line must not cost a checkpoint or a rules file. */
 static bool check_replaceable(const char *path, qerror *err) {
-    input_file old = {0};
-    char magic[sizeof QM_MAGIC] = "";
-    qerror absent;
-    bool is_other = input_open(&old, path, &absent) && old.size &&
-                    (!input_read(&old, 0, magic, sizeof magic, &absent) || memcmp(magic, QM_MAGIC, sizeof magic) != 0);
-    input_close(&old);
-    return !is_other || fail(err, "%s exists and is not a .qm file; choose another name, or remove it first", path);
+    return !file_starts_otherwise(path, QM_MAGIC, sizeof QM_MAGIC) ||
+           fail(err, "%s exists and is not a .qm file; choose another name, or remove it first", path);
 }
 
 static bool check_tied_copy(const packer *job, qerror *err) {
@@ -91,18 +111,27 @@ static bool add_if_any(qwriter *writer, const char *name, const cJSON *section, 
     return !section || qwriter_add_json(writer, name, must(cJSON_Duplicate(section, true)), err);
 }
 
+static bool write_tensors(packer *job, const char *path, const pack_options *options, bool calibrates, qerror *err) {
+    inventory *stock = &job->stock;
+    if (job->goal.kind == GOAL_SQNR && !(sqnr_choose_schemes(job, options, err) && awq_plan_storage(stock, err)))
+        return false;
+    place_tensors(stock->tensors, stock->count);
+    return calibrates ? calibrated_write(job, path, options, err)
+                      : write_without_calibration(job, path, options->show_progress, err);
+}
+
 bool pack_write(packer *job, const char *path, const pack_options *options, qerror *err) {
-    bool calibrates = awq_is_used(&job->stock) || options->save_activations;
+    bool surveys = pack_chooses_widths(job) && job->stock.is_runnable && !options->activations;
+    bool calibrates = plan_is_calibrated(&job->stock) || options->save_activations || surveys;
+    bool reads_text = options->calibration_text && (calibrates || job->goal.kind != NO_GOAL);
     text_chunks text = {0};
-    place_tensors(job->stock.tensors, job->stock.count);
+    job->writer.max_bytes = job->goal.kind == GOAL_SIZE ? (uint64_t)job->goal.value : 0;
     bool ok = check_replaceable(path, err) &&
-              (!calibrates || !options->calibration_text ||
-               check_reads_text(job, "--calib", "give --activations instead", err)) &&
+              (!reads_text || check_reads_text(job, "--calib", "give --activations instead", err)) &&
               (!options->evaluation_text || read_evaluation_text(job, options, &text, err)) &&
-              check_tied_copy(job, err) &&
-              (calibrates ? calibrated_write(job, path, options, err)
-                          : write_without_calibration(job, path, options->show_progress, err)) &&
+              check_tied_copy(job, err) && write_tensors(job, path, options, calibrates, err) &&
               (!options->evaluation_text || evaluate(job, options, &text, err)) &&
+              qwriter_add_json(&job->writer, SECTION_MAP, plan_to_map(&job->stock), err) &&
               add_if_any(&job->writer, SECTION_CALIBRATION, job->calibration, err) &&
               add_if_any(&job->writer, SECTION_EVALUATION, job->evaluation, err) &&
               qwriter_commit(&job->writer, job->stock.tensors, job->stock.count, &job->file_bytes, err);

@@ -31,6 +31,7 @@ static bool choose_scheme(inventory_item *item, const rule *named, const scheme 
     if (item->role == ROLE_PLAIN)
         return !named || named->is_pattern || named->scheme.method == METHOD_KEEP ||
                fail(err, "the rule \"%s\" names a norm, a bias or the like, which always stays as it is", named->name);
+    item->must_rotate = named && named->scheme.encoding.rotated;
     if (named)
         item->scheme = named->scheme;
     else if (fallback && item->role == ROLE_LINEAR)
@@ -46,6 +47,12 @@ static bool has_no_known_input(const inventory *stock, size_t index) {
     const qtensor *tensor = &stock->tensors[index];
     return stock->is_runnable && tensor != decoder_last_stage(network)->linear.parts[0].weight &&
            (index < stock->layer_starts[0] || tensor == network->head.linear.parts[0].weight);
+}
+
+/* Without feedback, rotation can do harm, so a search does not bring it along by itself. */
+static void drop_calibration(scheme *chosen) {
+    if (chosen->is_open && chosen->gptq) chosen->encoding.rotated = false;
+    chosen->awq = chosen->gptq = false;
 }
 
 static uint64_t column_count(const inventory_item *item, const qtensor *tensor) {
@@ -102,14 +109,98 @@ bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallbac
         inventory_item *item = &stock->items[i];
         const rule *named;
         if (!find_rule(rules, item, &named, err) || !choose_scheme(item, named, fallback, err)) return false;
-        if (has_no_known_input(stock, i)) item->scheme.awq = false;
+        bool takes_no_part = stock->is_runnable && i >= stock->network_count;
+        if (has_no_known_input(stock, i) || (takes_no_part && item->scheme.is_open)) drop_calibration(&item->scheme);
         if (!lay_out(stock, i, err)) return fail_in(err, "tensor %s", item->source->name);
         if (named && (item->role != ROLE_PLAIN || named->scheme.method == METHOD_KEEP))
             has_decided[named - rules->rules] = true;
     }
     for (size_t i = 0; i < rules->count; i++)
         if (!has_decided[i] && !check_rule_matches(stock, &rules->rules[i], err)) return false;
+    return plan_settle_rotation(stock, err);
+}
+
+static bool settle_stack(inventory *stock, const linear_stack *stack, qerror *err) {
+    const qtensor *plain = NULL;
+    for (uint32_t i = 0; i < stack->count; i++)
+        if (!stack->parts[i].weight->layout.encoding.rotated) plain = stack->parts[i].weight;
+    for (uint32_t i = 0; plain && i < stack->count; i++) {
+        size_t index = inventory_index(stock, stack->parts[i].weight);
+        inventory_item *item = &stock->items[index];
+        if (!item->scheme.encoding.rotated) continue;
+        if (item->must_rotate)
+            return fail(err, "%s and %s read one input, so the rules must rotate both or neither", item->source->name,
+                        plain->name);
+        item->scheme.encoding.rotated = false;
+        if (!lay_out(stock, index, err)) return false;
+    }
     return true;
+}
+
+bool plan_settle_rotation(inventory *stock, qerror *err) {
+    for (uint32_t i = 0; stock->is_runnable && i < stock->network.shape.layers; i++) {
+        const decoder_layer *layer = &stock->network.layers[i];
+        if (!settle_stack(stock, &layer->stages[STAGE_QKV].linear, err) ||
+            !settle_stack(stock, &layer->stages[STAGE_MLP_IN].linear, err))
+            return false;
+        for (uint32_t e = 0; e < layer->mixture.count; e++)
+            if (!settle_stack(stock, &layer->mixture.experts[e].in, err)) return false;
+    }
+    return true;
+}
+
+bool plan_rotate_all(inventory *stock, qerror *err) {
+    for (size_t i = 0; i < stock->count; i++) {
+        inventory_item *item = &stock->items[i];
+        if (item->role != ROLE_LINEAR || item->scheme.encoding.rotated || !scheme_can_rotate(item->scheme)) continue;
+        item->scheme.encoding.rotated = true;
+        if (!lay_out(stock, i, err)) return false;
+    }
+    return plan_settle_rotation(stock, err);
+}
+
+bool plan_resize(inventory *stock, size_t index, scheme resized, qerror *err) {
+    scheme *open = &stock->items[index].scheme;
+    bool is_quantized = !encoding_is_float(resized.encoding);
+    resized.gptq = open->gptq && is_quantized;
+    resized.encoding.rotated = open->encoding.rotated && is_quantized;
+    resized.is_open = true;
+    *open = resized;
+    return lay_out(stock, index, err);
+}
+
+static bool any_scheme(const inventory *stock, bool (*is_wanted)(scheme)) {
+    for (size_t i = 0; i < stock->count; i++)
+        if (is_wanted(stock->items[i].scheme)) return true;
+    return false;
+}
+
+static bool uses_gptq(scheme chosen) {
+    return chosen.gptq;
+}
+
+static bool is_open(scheme chosen) {
+    return chosen.is_open;
+}
+
+static bool is_rotated(scheme chosen) {
+    return chosen.encoding.rotated;
+}
+
+bool plan_is_calibrated(const inventory *stock) {
+    return any_scheme(stock, scheme_is_calibrated);
+}
+
+bool plan_uses_gptq(const inventory *stock) {
+    return any_scheme(stock, uses_gptq);
+}
+
+bool plan_is_open(const inventory *stock) {
+    return any_scheme(stock, is_open);
+}
+
+bool plan_is_rotated(const inventory *stock) {
+    return any_scheme(stock, is_rotated);
 }
 
 cJSON *plan_to_map(const inventory *stock) {

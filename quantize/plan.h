@@ -7,5 +7,22 @@
 /* `fallback` is for what the rules leave open; with NULL that stays as it is. A rule that matches nothing fails. */
 bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallback, qerror *err);
 
+/* Rotates every linear layer that can be. */
+bool plan_rotate_all(inventory *stock, qerror *err);
+
+/* Matrices that share one preparation of their input are all rotated, or none is. This takes the rotation away where
+ * they differ, and fails if a rule asked for it by name. The two functions above call it. */
+bool plan_settle_rotation(inventory *stock, qerror *err);
+
+/* Gives an open item another method and encoding. It stays open, and keeps its feedback and rotation unless it is now
+ * in floats. */
+bool plan_resize(inventory *stock, size_t index, scheme resized, qerror *err);
+
+/* Each is true if it holds for any item. */
+bool plan_is_calibrated(const inventory *stock);
+bool plan_uses_gptq(const inventory *stock);
+bool plan_is_open(const inventory *stock);
+bool plan_is_rotated(const inventory *stock);
+
 /* Every module that could be quantized, with its scheme: a rules file that reproduces the plan. */
 cJSON *plan_to_map(const inventory *stock);

@@ -3,11 +3,13 @@
 #include "common/cores.h"
 #include "common/options.h"
 #include "format/report.h"
-#include "quantize/awq_plan.h"
 #include "quantize/pack.h"
 #include "quantize/plan.h"
 
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 static void print_result(const packer *job, bool dry_run, bool as_json, double seconds) {
     file_report report = {checkpoint_architecture(&job->source),
@@ -39,12 +41,55 @@ static void print_note(const char *text) {
     fputc('\n', stderr);
 }
 
+static const char *const goal_options[] = {[GOAL_SIZE] = "--size", [GOAL_BITS] = "--bits", [GOAL_SQNR] = "--min-sqnr"};
+
 static void note_calibration(const packer *job, const pack_options *how, bool tokens_were_given) {
-    bool uses_awq = awq_is_used(&job->stock), has_source = how->calibration_text || how->activations;
-    if (!uses_awq && !how->save_activations && (has_source || tokens_were_given))
+    bool has_source = how->calibration_text || how->activations;
+    bool uses_source = plan_is_calibrated(&job->stock) || how->save_activations || job->goal.kind != NO_GOAL;
+    if (!uses_source && (has_source || tokens_were_given))
         print_note("no scheme here is calibrated, so --calib, --calib-tokens and --activations have no effect");
     if (json_member(job->calibration, "tokens") && !has_source)
-        print_note("AWQ was calibrated on text that the model sampled itself; --calib gives it yours");
+        print_note("the model was calibrated on text that it sampled itself; --calib gives it yours");
+}
+
+static void note_choices(const packer *job, const pack_request *request, const pack_options *how, bool dry_run) {
+    bool measures = job->stock.is_runnable && !how->activations;
+    if (request->goal.kind != NO_GOAL && request->rules->has_default)
+        print_note("the rules have a \"_default\", which leaves the search nothing to choose");
+    else if (pack_chooses_widths(job) && !measures)
+        print_note("the model is not run, so all layers count alike and get about the same bits");
+    else if (request->goal.kind != NO_GOAL && dry_run)
+        print_note("these widths are a guess from the headers; a real pack measures each tensor");
+    if (request->rotates && !plan_is_rotated(&job->stock))
+        print_note("--rotate has no effect: it goes with quantized schemes other than AWQ");
+}
+
+/* "4.5G", "700MB", "1e9" */
+static double parse_size(const command_line *line, const char *text) {
+    static const char *const units[] = {"", "B", "K", "KB", "M", "MB", "G", "GB", "T", "TB"};
+    char *end;
+    double number = strtod(text, &end);
+    for (size_t i = 0; end != text && i < COUNT_OF(units); i++) {
+        size_t thousands = i / 2;
+        double bytes = floor(number * pow(1000, (double)thousands) + 1e-3); /* a decimal fraction is seldom exact */
+        if (strcasecmp(end + (*end == ' '), units[i]) == 0 && bytes >= 1 && bytes <= 1e15) return bytes;
+    }
+    usage_error(line, "--size takes bytes, or K, M, G or T of them as powers of ten, such as 4.5G; not \"%s\"", text);
+}
+
+static pack_goal choose_goal(const command_line *line, const char *size, double bits, double sqnr, bool has_scheme) {
+    const double values[] = {
+        [GOAL_SIZE] = size ? parse_size(line, size) : UNSET, [GOAL_BITS] = bits, [GOAL_SQNR] = sqnr};
+    pack_goal goal = {0};
+    for (goal_kind kind = GOAL_SIZE; kind <= GOAL_SQNR; kind++) {
+        if (values[kind] == UNSET) continue;
+        if (has_scheme || goal.kind != NO_GOAL)
+            usage_error(line,
+                        "%s and %s each choose the schemes, so give one of them; --map can fix some layers beside it",
+                        has_scheme ? "-q" : goal_options[goal.kind], goal_options[kind]);
+        goal = (pack_goal){kind, values[kind]};
+    }
+    return goal;
 }
 
 static void check_arguments(const command_line *line, const pack_options *how, int64_t tokens, int64_t chunks) {
@@ -57,14 +102,19 @@ static void check_arguments(const command_line *line, const pack_options *how, i
 }
 
 int main(int argc, char **argv) {
-    const char *map = NULL, *scheme_text = NULL;
-    bool dry_run = false, json = false;
+    const char *map = NULL, *scheme_text = NULL, *size = NULL;
+    bool dry_run = false, json = false, rotates = false;
+    double bits = UNSET, sqnr = UNSET;
     int64_t threads = UNSET, tokens = UNSET, chunks = UNSET;
     pack_options how = {.show_progress = true};
     option options[] = {
         {"map", 0, "FILE", "rules that give modules their schemes", .text = &map},
         {"quantization", 'q', "SCHEME", "the scheme of whatever the rules leave open", .text = &scheme_text},
-        {"calib", 0, "TEXT", "calibrate AWQ on this text or JSON Lines; default: the model's own text",
+        {"size", 0, "BYTES", "choose each tensor's width so that the file is no larger, as in 4.5G", .text = &size},
+        {"bits", 0, "N", "the same for a mean number of bits per weight", .number = &bits, .min = 1, .max = 32},
+        {"min-sqnr", 0, "DB", "give each layer the smallest scheme that holds this SQNR", .number = &sqnr, .max = 200},
+        {"rotate", 0, NULL, "spread outliers by a Hadamard rotation; --size and --bits imply it", .flag = &rotates},
+        {"calib", 0, "TEXT", "calibrate on this text or JSON Lines; default: the model's own text",
          .text = &how.calibration_text},
         {"calib-tokens", 0, "N", "the most tokens to calibrate on; default: 8192", .count = &tokens, .min = 1,
          .max = MAX_CALIBRATION_TOKENS},
@@ -85,12 +135,14 @@ int main(int argc, char **argv) {
         .usage =
             "Usage: qpack IN OUT.qm [OPTIONS]\n"
             "Quantizes a model into one file. IN is a Hugging Face folder, a .safetensors file, or owner/model in\n"
-            "the local Hugging Face cache. With neither --map nor -q, the scheme is " DEFAULT_SCHEME ".\n",
+            "the local Hugging Face cache. Without options, the scheme is " DEFAULT_SCHEME ".\n",
         .examples = "Schemes (G is 32, 64, 128 or 256; B is 1 to 8):\n"
                     "  none  bf16  f16  int8wo[-G]  int4wo[-G][-hqq]  uintx-B-G[-hqq]  nf4[-G][-single]\n"
-                    "  awq-uintB[-G][-hqq]\n\n"
+                    "  codebook[-B[-G]]  gptq-B[-G]  gptq-codebook-B-G  awq-uintB[-G][-hqq]\n"
+                    "  A quantized scheme other than AWQ may end in -rot.\n\n"
                     "Examples:\n"
                     "  qpack HuggingFaceTB/SmolLM2-135M-Instruct smol.qm\n"
+                    "  qpack model/ model.qm --size 4.5G --calib text.txt\n"
                     "  qpack model/ model.qm -q int8wo\n"
                     "  qpack model/ model.qm -q awq-uint4-128 --calib text.txt --eval other.txt\n"
                     "  qpack model/ model.qm --map rules.json --dry-run\n",
@@ -112,13 +164,16 @@ int main(int argc, char **argv) {
     double start = clock_seconds();
     rule_set rules = {0};
     packer job = {0};
-    bool ok = (!map || rules_read(&rules, map, &err)) &&
-              pack_plan(&job, line.operands[0], &rules, scheme_text || !map ? &fallback : NULL, &err) &&
+    const pack_request request = {&rules, scheme_text || !map ? &fallback : NULL,
+                                  choose_goal(&line, size, bits, sqnr, scheme_text), rotates, how.activations};
+    bool ok = (!map || rules_read(&rules, map, &err)) && pack_plan(&job, line.operands[0], &request, &err) &&
               (dry_run ? pack_estimate(&job, &err) : pack_write(&job, line.operands[1], &how, &err));
     if (ok) {
-        if (!map && !scheme_text)
-            print_note("the scheme is the default, " DEFAULT_SCHEME "; -q or --map chooses another");
+        if (!map && !scheme_text && request.goal.kind == NO_GOAL)
+            print_note("the scheme is the default, " DEFAULT_SCHEME
+                       "; --size or --bits takes longer, and keeps more quality");
         if (scheme_text && rules.has_default) print_note("-q has no effect, because the rules have a \"_default\"");
+        note_choices(&job, &request, &how, dry_run);
         note_calibration(&job, &how, tokens != UNSET);
         if (job.limitation.size) print_note(job.limitation.data);
         print_result(&job, dry_run, json, clock_seconds() - start);

@@ -39,14 +39,17 @@ static bool read_quanto_entry(const cJSON *entry, scheme *out, qerror *err) {
 static bool read_own_entry(const cJSON *entry, scheme *out, qerror *err) {
     const char *name = "";
     uint32_t group = 0;
-    bool hqq = false, double_quant = false;
-    return check_fields(entry, (const char *const[]){"scheme", "group_size", "hqq", "double_quant", "weights", NULL},
+    bool hqq = false, double_quant = false, rotates = false;
+    return check_fields(entry,
+                        (const char *const[]){"scheme", "group_size", "hqq", "double_quant", "rotate", "weights", NULL},
                         err) &&
            json_need_text(entry, "scheme", &name, err) && scheme_parse(name, out, err) &&
            json_get_u32(entry, "group_size", 1, UINT32_MAX, &group, err) && json_get_bool(entry, "hqq", &hqq, err) &&
            json_get_bool(entry, "double_quant", &double_quant, err) && (!group || scheme_set_group(out, group, err)) &&
            (!json_member(entry, "hqq") || scheme_set_hqq(out, hqq, err)) &&
-           (!json_member(entry, "double_quant") || scheme_set_double_quant(out, double_quant, err));
+           (!json_member(entry, "double_quant") || scheme_set_double_quant(out, double_quant, err)) &&
+           json_get_bool(entry, "rotate", &rotates, err) &&
+           (!json_member(entry, "rotate") || scheme_set_rotation(out, rotates, err));
 }
 
 static bool read_scheme(const cJSON *value, scheme *out, qerror *err) {

@@ -11,16 +11,19 @@ typedef enum {
     METHOD_MIN_MAX,
     METHOD_HQQ,
     METHOD_NF4,
+    METHOD_CODEBOOK,
 } method;
 
 /* A zeroed scheme is "none". */
 typedef struct {
     method method;
     encoding encoding;
-    bool awq; /* the method then works on rescaled columns, and clips each group */
+    bool awq;     /* the method then works on rescaled columns, and clips each group */
+    bool gptq;    /* it then feeds each column's error back to the others */
+    bool is_open; /* a search is to choose its bits and its group. That is no part of its name */
 } scheme;
 
-#define DEFAULT_SCHEME "int4wo-64-hqq"
+#define DEFAULT_SCHEME "codebook-4-32"
 
 /* An unknown name is an error that suggests the nearest. */
 bool scheme_parse(const char *name, scheme *out, qerror *err);
@@ -29,10 +32,19 @@ bool scheme_parse(const char *name, scheme *out, qerror *err);
 short_text scheme_name(scheme chosen);
 bool scheme_equals(scheme a, scheme b);
 
+scheme scheme_codebook(uint32_t bits, uint32_t group);
+
+static inline bool scheme_is_calibrated(scheme chosen) {
+    return chosen.awq || chosen.gptq;
+}
+
+bool scheme_can_rotate(scheme chosen);
+
 /* Each changes one option, and fails if the scheme does not have it. */
 bool scheme_set_group(scheme *chosen, uint32_t group, qerror *err);
 bool scheme_set_hqq(scheme *chosen, bool hqq, qerror *err);
 bool scheme_set_double_quant(scheme *chosen, bool double_quant, qerror *err);
+bool scheme_set_rotation(scheme *chosen, bool rotated, qerror *err);
 
 /* What an embedding or output head of this width gets when the linear layers get `body`. */
 scheme scheme_for_vocabulary(scheme body, uint32_t width);

@@ -86,13 +86,37 @@ static void normalize_row(float *values, size_t columns) {
         values[i] /= length;
 }
 
+static void widen_row(const source_matrix *matrix, const uint8_t *panel, uint32_t row, float *values) {
+    size_t columns = matrix->layout->columns;
+    dtype_to_floats(matrix->source->type, panel + row % PANEL_ROWS * columns * matrix->source->type->bytes, columns,
+                    values);
+    if (matrix->normalizes_rows) normalize_row(values, columns);
+}
+
+bool source_matrix_read(const source_matrix *matrix, uint32_t first_row, uint32_t count, float *values, qerror *err) {
+    size_t columns = matrix->layout->columns;
+    atomic_bool failed = false;
+#pragma omp parallel
+    {
+        uint8_t *raw = must_resize(NULL, PANEL_ROWS * columns, matrix->source->type->bytes);
+        qerror own;
+#pragma omp for
+        for (uint32_t first = 0; first < count; first += PANEL_ROWS) {
+            bool ok = read_panel(matrix, first_row + first, raw, &own);
+            if (!ok && !atomic_exchange(&failed, true)) *err = own;
+            for (uint32_t row = first; ok && row < MIN_OF(first + PANEL_ROWS, count); row++)
+                widen_row(matrix, raw, row, values + row * columns);
+        }
+        free(raw);
+    }
+    return !atomic_load(&failed);
+}
+
 bool band_read_row(band_reader *reader, uint32_t row, qerror *err) {
     const source_tensor *source = reader->matrix->source;
     size_t columns = reader->matrix->layout->columns;
     if (row % PANEL_ROWS == 0 && !read_panel(reader->matrix, row, reader->raw, err)) return false;
-    dtype_to_floats(source->type, reader->raw + row % PANEL_ROWS * columns * source->type->bytes, columns,
-                    reader->values);
-    if (reader->matrix->normalizes_rows) normalize_row(reader->values, columns);
+    widen_row(reader->matrix, reader->raw, row, reader->values);
     reader->largest = largest_magnitude(reader->values, columns);
     return check_is_finite(source, reader->largest, err);
 }

@@ -17,6 +17,9 @@ typedef struct {
 bool source_matrix_open(source_matrix *matrix, const inventory *stock, size_t index, uint32_t slice, qerror *err);
 void source_matrix_close(source_matrix *matrix);
 
+/* Rows from the start of a panel on, one after another. They may hold weights that are not finite. */
+bool source_matrix_read(const source_matrix *matrix, uint32_t first_row, uint32_t count, float *values, qerror *err);
+
 /* A band is the whole panels that one thread takes at a time. Bands depend on the matrix alone. */
 uint32_t band_panels(const matrix_layout *layout);
 uint32_t band_count(const matrix_layout *layout);

@@ -1,6 +1,8 @@
 #include "quantize/stream.h"
 
 #include "format/encode.h"
+#include "format/rotation.h"
+#include "quantize/gptq.h"
 #include "quantize/source_matrix.h"
 
 #include <stdlib.h>
@@ -47,10 +49,12 @@ static bool read_row(const matrix_job *job, band_reader *reader, uint32_t row, q
         rescale(reader->values, columns, job->change.column_factors, 1 / row_divisor(job, row));
         reader->largest = largest_magnitude(reader->values, columns);
     }
-    return reader->largest <= method_limit(&job->encoder) ||
-           fail(err, "%s: the tensor %s has a weight of size %g%s, too large for %s; give it the scheme %s",
-                source->file->path, source->name, reader->largest, is_rescaled(job) ? " after AWQ's scaling" : "",
-                job->tensor->scheme, is_rescaled(job) ? "bf16" : "none");
+    if (!(reader->largest <= method_limit(&job->encoder)))
+        return fail(err, "%s: the tensor %s has a weight of size %g%s, too large for %s; give it the scheme %s",
+                    source->file->path, source->name, reader->largest, is_rescaled(job) ? " after AWQ's scaling" : "",
+                    job->tensor->scheme, is_rescaled(job) ? "bf16" : "none");
+    if (job->encoder.layout->encoding.rotated) rotate_row(reader->values, columns);
+    return true;
 }
 
 static bool measure_band(const void *context, band_reader *reader, qerror *err) {
@@ -68,6 +72,10 @@ static bool measure_band(const void *context, band_reader *reader, qerror *err) 
 
 static void add_errors(const matrix_job *job, uint32_t row, const row_buffers *data, error_sums *sums) {
     size_t columns = job->encoder.layout->columns;
+    if (job->change.column_factors && job->encoder.layout->encoding.rotated) {
+        unrotate_row(data->values, columns);
+        unrotate_row(data->decoded, columns);
+    }
     if (is_rescaled(job)) {
         rescale(data->values, columns, job->column_inverses, row_divisor(job, row));
         rescale(data->decoded, columns, job->column_inverses, row_divisor(job, row));
@@ -81,14 +89,27 @@ static size_t encoding_scratch_bytes(const matrix_layout *layout) {
            band_panels(layout) * layout->panel_bytes;
 }
 
+static size_t band_bytes(const matrix_layout *layout, const band_reader *reader) {
+    return DIV_UP(reader->end_row - reader->first_row, PANEL_ROWS) * layout->panel_bytes;
+}
+
+static bool put_band(const matrix_job *job, const band_reader *reader, const uint8_t *band, error_sums sums,
+                     qerror *err) {
+    const matrix_layout *layout = job->encoder.layout;
+    size_t rows = reader->end_row - reader->first_row;
+    job->band_sums[reader->band] = sums;
+    progress_advance(job->to->bar, rows * layout->columns * reader->matrix->source->type->bytes);
+    return put(job->to, job->offset + panel_offset(layout, reader->first_row / PANEL_ROWS), band,
+               band_bytes(layout, reader), err);
+}
+
 static bool encode_band(const void *context, band_reader *reader, qerror *err) {
     const matrix_job *job = context;
     const matrix_layout *layout = job->encoder.layout;
-    size_t columns = (size_t)layout->blocks * BLOCK_COLUMNS, rows = reader->end_row - reader->first_row;
-    size_t bytes = DIV_UP(rows, PANEL_ROWS) * layout->panel_bytes;
+    size_t columns = (size_t)layout->blocks * BLOCK_COLUMNS;
     float *scratch = reader->scratch;
     uint8_t *codes = (uint8_t *)(scratch + columns),
-            *band = memset(codes + PANEL_ROWS * row_code_bytes(layout), 0, bytes);
+            *band = memset(codes + PANEL_ROWS * row_code_bytes(layout), 0, band_bytes(layout, reader));
     bool is_rounded =
         job->encoder.method != METHOD_KEEP || (reader->matrix->normalizes_rows && layout->encoding.codes != CODES_F32);
     error_sums sums = {0};
@@ -102,9 +123,36 @@ static bool encode_band(const void *context, band_reader *reader, qerror *err) {
         if (place == PANEL_ROWS - 1 || row + 1 == reader->end_row)
             panel_store_codes(layout, panel, 0, place + 1, codes);
     }
-    job->band_sums[reader->band] = sums;
-    progress_advance(job->to->bar, rows * layout->columns * reader->matrix->source->type->bytes);
-    return put(job->to, job->offset + panel_offset(layout, reader->first_row / PANEL_ROWS), band, bytes, err);
+    return put_band(job, reader, band, sums, err);
+}
+
+/* Here the scratch holds, for all the band's rows: their values, their decoded values, their codes, and the band. */
+static size_t feedback_scratch_bytes(const matrix_layout *layout) {
+    return band_panels(layout) * (PANEL_ROWS * row_code_bytes(layout) * (2 * sizeof(float) + 1) + layout->panel_bytes);
+}
+
+static bool encode_band_with_feedback(const void *context, band_reader *reader, qerror *err) {
+    const matrix_job *job = context;
+    const matrix_layout *layout = job->encoder.layout;
+    size_t stride = row_code_bytes(layout), elements = stride * band_panels(layout) * PANEL_ROWS;
+    uint32_t rows = reader->end_row - reader->first_row;
+    float *values = reader->scratch, *decoded = values + elements;
+    uint8_t *codes = (uint8_t *)(decoded + elements), *band = memset(codes + elements, 0, band_bytes(layout, reader));
+    for (uint32_t row = 0; row < rows; row++) {
+        if (!read_row(job, reader, reader->first_row + row, err)) return false;
+        memcpy(values + row * stride, reader->values, layout->columns * sizeof *values);
+    }
+    gptq_round(&job->encoder, job->change.feedback, &(gptq_band){rows, stride, values, decoded, codes, band});
+    error_sums sums = {0};
+    for (uint32_t row = 0; row < rows; row++) {
+        row_buffers data = {values + row * stride, largest_magnitude(values + row * stride, layout->columns),
+                            .decoded = decoded + row * stride};
+        add_errors(job, reader->first_row + row, &data, &sums);
+    }
+    for (uint32_t row = 0; row < rows; row += PANEL_ROWS)
+        panel_store_codes(layout, band + row / PANEL_ROWS * layout->panel_bytes, 0, MIN_OF(PANEL_ROWS, rows - row),
+                          codes + row * stride);
+    return put_band(job, reader, band, sums, err);
 }
 
 static bool encode_matrix(const matrix_job *job, const source_matrix *matrix, uint8_t *prefix, qerror *err) {
@@ -112,7 +160,9 @@ static bool encode_matrix(const matrix_job *job, const source_matrix *matrix, ui
     if (job->group_peaks && !for_each_band(matrix, 0, measure_band, job, err)) return false;
     matrix_write_prefix(layout, job->group_peaks, job->column_inverses, prefix);
     return put(job->to, job->offset, prefix, layout->prefix_bytes, err) &&
-           for_each_band(matrix, encoding_scratch_bytes(layout), encode_band, job, err);
+           (job->change.feedback
+                ? for_each_band(matrix, feedback_scratch_bytes(layout), encode_band_with_feedback, job, err)
+                : for_each_band(matrix, encoding_scratch_bytes(layout), encode_band, job, err));
 }
 
 static bool stream_matrix(const destination *to, const inventory *stock, size_t index, uint32_t slice,
@@ -126,7 +176,8 @@ static bool stream_matrix(const destination *to, const inventory *stock, size_t 
     if (layout->encoding.scales == SCALES_NESTED)
         job.group_peaks = arena_alloc(&memory, (size_t)layout->rows * layout->groups, sizeof(float));
     job.encoder =
-        (row_encoder){stock->items[index].scheme.method, layout, prefix, job.change.clipping, job.group_peaks};
+        (row_encoder){stock->items[index].scheme.method, layout, prefix, job.change.clipping, job.group_peaks, NULL};
+    if (job.encoder.method == METHOD_CODEBOOK) job.encoder.book = codebook_of(layout);
     if (job.change.column_factors) {
         float *inverses = arena_alloc(&memory, layout->columns, sizeof *inverses);
         for (size_t i = 0; i < layout->columns; i++)
@@ -135,10 +186,8 @@ static bool stream_matrix(const destination *to, const inventory *stock, size_t 
     }
     source_matrix matrix;
     bool ok = source_matrix_open(&matrix, stock, index, slice, err) && encode_matrix(&job, &matrix, prefix, err);
-    for (uint32_t band = 0; band < band_count(layout); band++) {
-        errors->signal += job.band_sums[band].signal;
-        errors->noise += job.band_sums[band].noise;
-    }
+    for (uint32_t band = 0; band < band_count(layout); band++)
+        error_sums_add(errors, job.band_sums[band]);
     source_matrix_close(&matrix);
     arena_free(&memory);
     return ok;

@@ -4,6 +4,7 @@
 
 #include "common/progress.h"
 #include "format/writer.h"
+#include "quantize/feedback.h"
 #include "quantize/inventory.h"
 #include "quantize/method.h"
 
@@ -20,6 +21,7 @@ typedef struct {
     const float *row_divisors;   /* a vector's elements are its rows, and it is then stored as F32 */
     bool implies_one;            /* what the vector stands for is 1 more than it holds */
     const clip_metric *clipping;
+    const feedback *feedback; /* for GPTQ */
 } adjustment;
 
 /* Writes a placed item and sets its sqnr_db. Fails on a weight that is not finite. */

@@ -48,8 +48,8 @@ typedef struct {
 } linear_part;
 
 /* y = the outputs of 1 to 3 matrices for one input, end to end. The parts may differ in encoding and, unless they are
- * a gate and its partner, in rows. The activation is the decoder_shape's. A matrix with column scales comes alone, and
- * without a norm. */
+ * a gate and its partner, in rows. All of them are rotated, or none. The activation is the decoder_shape's. A matrix
+ * with column scales comes alone, and without a norm. */
 typedef struct {
     norm_vectors norm; /* of the input */
     uint32_t count;

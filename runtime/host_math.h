@@ -20,6 +20,8 @@ typedef struct {
     void (*add_panel_products)(const float *panel, size_t depth, const float *rows, size_t stride, size_t count,
                                float *out);
     void (*normalize)(const decoder_shape *shape, norm_vectors norm, const float *row, uint32_t columns, float *out);
+    /* values = activation(values), times `factors` unless that is NULL. `count` is a multiple of 16. */
+    void (*activate)(activation function, float *values, const float *factors, size_t count);
     softmax_sums (*sum_softmax)(peaked_logits row, peaked_logits other, size_t count);
 } host_math;
 

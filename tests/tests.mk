@@ -20,7 +20,7 @@ $(BUILD)/obj/tests/kernels_emulated.o: runtime/cpu/kernels_tmpl.c
 # Defines STANDIN_TESTS, which run the CUDA kernels on the host, and the target gpu-bundle.
 include tests/cuda/cuda.mk
 
-.PHONY: test test-aarch64 test-reference bench bench-quality bench-awq lint format
+.PHONY: test test-aarch64 test-reference bench bench-quality bench-gguf bench-awq lint format
 
 export QPACK_BUILD := $(BUILD)
 
@@ -33,7 +33,7 @@ AARCH64 := $(BUILD)/aarch64
 AARCH64_ROOT := $(abspath $(AARCH64))/root
 AARCH64_LIBRARIES := $(addprefix $(AARCH64_ROOT)/,usr/lib/aarch64-linux-gnu lib/aarch64-linux-gnu)
 # libzip has libraries of its own. Naming its run-time package fetches them, and an old-style run path finds them.
-AARCH64_PACKAGES := $(filter lib%,$(filter-out libc6-dev libedit-dev,$(BUILD_PACKAGES))) libcmocka-dev '^libzip[0-9]+(t64)?$$'
+AARCH64_PACKAGES := $(filter lib%,$(filter-out libc6-dev libedit-dev libopenblas-dev,$(BUILD_PACKAGES))) libcmocka-dev '^libzip[0-9]+(t64)?$$'
 AARCH64_LDFLAGS := -Wl,--disable-new-dtags $(foreach folder,$(AARCH64_LIBRARIES),-L$(folder) -Wl,-rpath,$(folder))
 AARCH64_TESTS := $(addprefix $(AARCH64)/tests/unit/test_,cpu methods model)
 
@@ -79,11 +79,17 @@ define bench_on_real_text
 	$(if $(QPACK_TEST_DATA),,$(error QPACK_TEST_DATA must name a folder with WikiText-2; see docs/development.md))
 	$(call install_missing,$(BUILD_PACKAGES) $(PYTHON_PACKAGES))
 	+$(MAKE) all $(VENV)/$(2).installed
-	PYTHONPATH=tests/pylib $(VENV)/bin/python $(1) --build $(BUILD) --data $(QPACK_TEST_DATA) $(BENCH_FLAGS)
+	PYTHONPATH=tests/pylib $(VENV)/bin/python $(1) --build $(BUILD) --data $(QPACK_TEST_DATA) $(3) $(BENCH_FLAGS)
 endef
 
 bench-quality:
 	$(call bench_on_real_text,tests/bench/quality.py,bench)
+
+bench-gguf:
+	$(call install_missing,$(PYTHON_PACKAGES) g++ cmake)
+	$(MAKE) $(VENV)/reference.installed
+	$(MAKE) $(LLAMA_CPP)/llama-bench
+	$(call bench_on_real_text,tests/bench/versus_gguf.py,bench,--llama-cpp $(LLAMA_CPP) --work $(BUILD)/versus-gguf)
 
 bench-awq:
 	$(call bench_on_real_text,tests/bench/compare_awq.py,awq_peer)

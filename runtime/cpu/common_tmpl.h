@@ -23,6 +23,12 @@ ALWAYS_INLINE uint32_t chain_quads(term_form form) {
         if ((name) == (value)) (call); \
     }
 
+/* The same for a truth value. */
+#define WITH_FLAG(name, value, call) \
+    UNROLLED for (int(name) = 0; (name) <= 1; (name)++) { \
+        if ((name) == (value)) (call); \
+    }
+
 ALWAYS_INLINE float vf_largest(vf value) {
     UNROLLED for (int distance = LANES / 2; distance; distance /= 2) {
         value = vf_max(value, vf_swap(value, distance));

@@ -10,6 +10,7 @@ enum {
     TILE_STRIPS = TILE_PANELS * STRIPS,
     UNPACKED_BLOCK_BYTES = BLOCK_QUADS * LINE_BYTES,
     UNPACKED_PANEL_BYTES = RUN_BLOCKS * UNPACKED_BLOCK_BYTES,
+    BAND_STRIPS = BAND_PANELS * STRIPS,
     STREAM_TILE_TERMS = MIN_OF(4, 8 / STRIPS),
 };
 
@@ -17,9 +18,9 @@ enum {
 typedef struct {
     code_format format;
     uint32_t terms, strips;
-    vu table;
-    const uint8_t *codes; /* of the span; those of a second panel lie UNPACKED_PANEL_BYTES further on */
-    const strip_scales *scales;
+    table_bytes table;
+    const uint8_t *codes;       /* of the span; those of a second panel lie UNPACKED_PANEL_BYTES further on */
+    const strip_scales *scales; /* those of a second block lie BAND_STRIPS further on */
     const term_run *inputs;
     span part;
     float *out;
@@ -28,8 +29,10 @@ typedef struct {
 
 typedef vi tile_sums[MAX_OF((int)TILE_TERMS, STREAM_TILE_TERMS)][TILE_STRIPS];
 
-ALWAYS_INLINE void add_chain(tile at, const uint8_t *block, uint32_t first_quad, size_t chain, tile_sums totals) {
+/* The totals are integers, unless each block has scales of its own. Then they are floats, and have those applied. */
+ALWAYS_INLINE void add_chain(tile at, const uint8_t *block, uint32_t first_quad, size_t index, tile_sums totals) {
     const uint32_t quads = chain_quads(at.format.form);
+    const size_t chain = index * (BLOCK_QUADS / quads) + first_quad / quads;
     tile_sums sums;
     UNROLLED for (uint32_t i = 0; i < quads; i++) {
         vu weights[TILE_STRIPS];
@@ -44,17 +47,21 @@ ALWAYS_INLINE void add_chain(tile at, const uint8_t *block, uint32_t first_quad,
             }
         }
     }
+    const strip_scales *scales = at.scales + index * BAND_STRIPS;
     UNROLLED for (size_t t = 0; t < at.terms; t++) {
         vi factor = vi_all_words(&at.inputs[t].factors[chain]);
         UNROLLED for (size_t s = 0; s < at.strips; s++) {
-            totals[t][s] = in_register((vi)((vu)totals[t][s] + (vu)times_factor(sums[t][s], factor)));
+            vi sum = times_factor(sums[t][s], factor), total = totals[t][s];
+            if (at.format.small_groups && !first_quad)
+                total = (vi)vf_fma(scales[s].offset, vf_all(at.inputs[t].block_sums[index]), (vf)total);
+            totals[t][s] = in_register(at.format.small_groups ? (vi)vf_fma(vf_from_vi(sum), scales[s].scale, (vf)total)
+                                                              : (vi)((vu)total + (vu)sum));
         }
     }
 }
 
 ALWAYS_INLINE void add_tile(tile at) {
     const uint32_t quads = chain_quads(at.format.form), block_bytes = at.format.bits * LINE_BYTES;
-    size_t first = at.part.first % RUN_BLOCKS, end = first + (at.part.end - at.part.first);
     tile_sums totals;
     UNROLLED for (size_t t = 0; t < at.terms; t++) {
         UNROLLED for (size_t s = 0; s < at.strips; s++) {
@@ -62,19 +69,21 @@ ALWAYS_INLINE void add_tile(tile at) {
         }
     }
     const uint8_t *block = at.codes;
-    for (size_t b = first; b < end; b++, block += block_bytes) {
+    for (size_t b = 0; b < at.part.end - at.part.first; b++, block += block_bytes) {
         if (!at.format.is_unpacked) prefetch_range(at.ahead + (block - at.codes), block_bytes);
         UNROLLED for (uint32_t quad = 0; quad < BLOCK_QUADS; quad += quads) {
-            add_chain(at, block, quad, b * (BLOCK_QUADS / quads) + quad / quads, totals);
+            add_chain(at, block, quad, b, totals);
         }
     }
     UNROLLED for (size_t t = 0; t < at.terms; t++) {
-        const term_run *input = &at.inputs[t];
-        float input_sum = input->sums[end] - input->sums[first], input_scale = input->scale;
+        vf input_sum = vf_all(at.inputs[t].sum), input_scale = vf_all(at.inputs[t].scale);
         UNROLLED for (size_t s = 0; s < at.strips; s++) {
             float *out = at.out + t * BAND_ROWS + s * LANES;
-            vf total = vf_fma(at.scales[s].offset, vf_all(input_sum), vf_load(out));
-            vf_store(out, vf_fma(vf_from_vi(totals[t][s]), input_scale * at.scales[s].scale, total));
+            if (at.format.small_groups)
+                vf_store(out, vf_fma((vf)totals[t][s], input_scale, vf_load(out)));
+            else
+                vf_store(out, vf_fma(vf_from_vi(totals[t][s]), input_scale * at.scales[s].scale,
+                                     vf_fma(at.scales[s].offset, input_sum, vf_load(out))));
         }
     }
 }
@@ -98,25 +107,27 @@ ALWAYS_INLINE const term_run *terms_of_span(term_list terms, span part) {
 
 /* Terms come in pairs, but for the rest of a table. */
 ALWAYS_INLINE void stream_span(code_format format, const matrix_view *matrix, panel_view *panel, span part,
-                               term_list terms, float *out) {
-    strip_scales scales[STRIPS];
-    load_scales(matrix, panel, part.group, scales);
+                               size_t scale_bytes, term_list terms, float *out) {
+    strip_scales scales[RUN_BLOCKS * BAND_STRIPS];
+    load_span_scales(format.small_groups, matrix, panel, part, scales, BAND_STRIPS);
     const uint8_t *ahead = panel->scales + stream_offset(matrix->layout, part) + PREFETCH_BYTES;
-    prefetch_range(ahead, LINE_BYTES);
+    for (size_t at = 0; at < (format.small_groups ? scale_bytes : 1); at += LINE_BYTES)
+        prefetch_range(ahead + at, LINE_BYTES);
     tile at = {format, .strips = STRIPS, .table = matrix->table, .scales = scales, .part = part};
     at.codes = panel->codes + (size_t)part.first * format.bits * LINE_BYTES;
-    at.ahead = ahead + matrix->layout->group_bytes;
+    at.ahead = ahead + scale_bytes;
     at.inputs = terms_of_span(terms, part);
     at.out = out;
     for (uint32_t tiles = terms.count / STREAM_TILE_TERMS; tiles; tiles--)
         add_next_tile(&at, STREAM_TILE_TERMS);
     if (terms.count % STREAM_TILE_TERMS >= 2) add_next_tile(&at, 2);
-    if (terms.count % 2 && format.has_table) add_next_tile(&at, 1);
+    if (terms.count % 2 && format.codes == CODES_TABLE) add_next_tile(&at, 1);
 }
 
 /* The first band has no fewer panels than the second. */
 ALWAYS_INLINE void stream_bands(code_format format, const matrix_view *matrices, const cpu_band *bands, size_t count,
                                 term_list terms) {
+    const size_t scale_bytes = span_scale_bytes(matrices->layout);
     for (uint32_t p = 0; bands->panels.first + p < bands->panels.end; p++) {
         panel_view panels[MAX_BANDS];
         if (bands[count - 1].panels.first + p == bands[count - 1].panels.end) count--;
@@ -125,7 +136,7 @@ ALWAYS_INLINE void stream_bands(code_format format, const matrix_view *matrices,
         for (span part = {0}; part.end < matrices->layout->blocks;) {
             part = span_after(matrices->layout, part);
             for (size_t b = 0; b < count; b++)
-                stream_span(format, &matrices[b], &panels[b], part, terms, bands[b].out + p * PANEL_ROWS);
+                stream_span(format, &matrices[b], &panels[b], part, scale_bytes, terms, bands[b].out + p * PANEL_ROWS);
         }
     }
 }
@@ -133,14 +144,15 @@ ALWAYS_INLINE void stream_bands(code_format format, const matrix_view *matrices,
 /* One span of the panels of a band. */
 typedef struct {
     alignas(LINE_BYTES) uint8_t codes[BAND_PANELS][UNPACKED_PANEL_BYTES];
-    strip_scales scales[BAND_PANELS * STRIPS];
+    strip_scales scales[RUN_BLOCKS * BAND_STRIPS];
     const uint8_t *ahead[BAND_PANELS]; /* what to fetch while these are in use */
     size_t panels, packed_bytes;
     span part;
 } unpacked_span;
 
-ALWAYS_INLINE void add_tiles_in_form(term_form form, const unpacked_span *weights, term_list terms, float *out) {
-    const code_format format = {8, .is_unpacked = true, .form = form};
+ALWAYS_INLINE void add_tiles_in_form(term_form form, bool small_groups, const unpacked_span *weights, term_list terms,
+                                     float *out) {
+    const code_format format = {CODES_UNIFORM, 8, .is_unpacked = true, small_groups, form};
     const uint32_t most = TILE_TERMS - (form == FOR_WIDE_WEIGHTS); /* short chains need their totals in registers */
     const term_run *inputs = terms_of_span(terms, weights->part);
     size_t share = DIV_UP(weights->packed_bytes / LINE_BYTES * most, terms.count) * LINE_BYTES, fetched = 0;
@@ -160,12 +172,12 @@ ALWAYS_INLINE void add_tiles_in_form(term_form form, const unpacked_span *weight
     }
 }
 
-__attribute__((noinline)) static void add_tiles(term_form form, const unpacked_span *weights, term_list terms,
-                                                float *out) {
+__attribute__((noinline)) static void add_tiles(term_form form, bool small_groups, const unpacked_span *weights,
+                                                term_list terms, float *out) {
     if (SHORT_SUMS && form == FOR_WIDE_WEIGHTS)
-        add_tiles_in_form(FOR_WIDE_WEIGHTS, weights, terms, out);
+        WITH_FLAG(small, small_groups, add_tiles_in_form(FOR_WIDE_WEIGHTS, small, weights, terms, out))
     else
-        add_tiles_in_form(FOR_NARROW_WEIGHTS, weights, terms, out);
+        WITH_FLAG(small, small_groups, add_tiles_in_form(FOR_NARROW_WEIGHTS, small, weights, terms, out))
 }
 
 /* A tile that reaches past the last panel repeats it, into rows of `out` that nobody reads. */
@@ -173,6 +185,8 @@ ALWAYS_INLINE void unpack_band(code_format format, const matrix_view *matrix, ro
                                float *out) {
     const size_t block_bytes = format.bits * LINE_BYTES;
     const size_t next_band = (range.end - range.first) * matrix->layout->panel_bytes;
+    const size_t scale_bytes = MAX_OF(span_scale_bytes(matrix->layout), LINE_BYTES);
+    const bool small_groups = has_small_groups(matrix->layout);
     unpacked_span weights;
     panel_view panels[BAND_PANELS];
     weights.panels = ROUND_UP(range.end - range.first, TILE_PANELS);
@@ -180,9 +194,9 @@ ALWAYS_INLINE void unpack_band(code_format format, const matrix_view *matrix, ro
         open_panel(matrix, MIN_OF(range.first + p, range.end - 1), &panels[p]);
     for (span part = {0}; part.end < matrix->layout->blocks;) {
         weights.part = part = span_after(matrix->layout, part);
-        weights.packed_bytes = (part.end - part.first) * block_bytes + LINE_BYTES;
+        weights.packed_bytes = (part.end - part.first) * block_bytes + scale_bytes;
         for (size_t p = 0; p < weights.panels; p++) {
-            load_scales(matrix, &panels[p], part.group, weights.scales + p * STRIPS);
+            load_span_scales(small_groups, matrix, &panels[p], part, weights.scales + p * STRIPS, BAND_STRIPS);
             weights.ahead[p] = panels[p].scales + stream_offset(matrix->layout, part) + next_band;
             uint8_t *to = weights.codes[p];
             for (size_t b = part.first; b < part.end; b++, to += UNPACKED_BLOCK_BYTES) {
@@ -194,16 +208,16 @@ ALWAYS_INLINE void unpack_band(code_format format, const matrix_view *matrix, ro
                 }
             }
         }
-        add_tiles(format.form, &weights, terms, out);
+        add_tiles(format.form, small_groups, &weights, terms, out);
     }
 }
 
-ALWAYS_INLINE void add_codes(uint32_t bits, bool has_table, const matrix_view *matrices, const cpu_band *bands,
+ALWAYS_INLINE void add_codes(code_kind codes, uint32_t bits, const matrix_view *matrices, const cpu_band *bands,
                              size_t count, term_list terms) {
-    const encoding stored = {.codes = has_table ? CODES_TABLE : CODES_UNIFORM, .bits = bits};
-    const code_format format = {bits, has_table, .form = form_for(NARROW_BITS, stored)};
-    if (terms.count <= MAX_STREAMED_TERMS && (has_table || terms.count % 2 == 0))
-        stream_bands(format, matrices, bands, count, terms);
+    const code_format format = {codes, bits, .form = form_for(NARROW_BITS, (encoding){codes, .bits = bits})};
+    if (terms.count <= MAX_STREAMED_TERMS && (codes == CODES_TABLE || terms.count % 2 == 0))
+        WITH_FLAG(small, has_small_groups(matrices->layout),
+                  stream_bands((code_format){codes, bits, false, small, format.form}, matrices, bands, count, terms))
     else
         for (size_t b = 0; b < count; b++)
             unpack_band(format, &matrices[b], bands[b].panels, terms, bands[b].out);
@@ -214,7 +228,14 @@ __attribute__((noinline)) static void add_table_codes(bool of_rest, const cpu_ba
     matrix_view views[MAX_BANDS];
     for (size_t b = 0; b < count; b++)
         views[b] = view_of_table(bands[b].matrix, of_rest ? &bands[b].matrix->table_rest : &bands[b].matrix->table);
-    add_codes(TABLE_BITS, true, views, bands, count, terms);
+    add_codes(CODES_TABLE, TABLE_BITS, views, bands, count, terms);
+}
+
+__attribute__((noinline)) static void add_codebook_codes(const cpu_band *bands, size_t count, term_list terms) {
+    const matrix_view views[] = {view_of_codebook(bands[0].matrix), view_of_codebook(bands[count - 1].matrix)};
+    WITH_CONSTANT(more, views->layout->encoding.bits - (MIN_CODEBOOK_BITS - 1),
+                  MAX_CODEBOOK_BITS - (MIN_CODEBOOK_BITS - 1),
+                  add_codes(CODES_CODEBOOK, MIN_CODEBOOK_BITS - 1 + more, views, bands, count, terms))
 }
 
 static void add_second_terms(const matrix_input *input, float *out) {
@@ -237,9 +258,11 @@ static void multiply_integers(const cpu_band *bands, size_t count, const matrix_
         add_table_codes(false, bands, count, terms);
         terms.count = input->fine_table_tokens; /* the product of two rests is too small to matter */
         if (terms.count) add_table_codes(true, bands, count, terms);
+    } else if (stored.codes == CODES_CODEBOOK) {
+        add_codebook_codes(bands, count, terms);
     } else {
         const matrix_view views[] = {view_of_grid(bands[0].matrix), view_of_grid(bands[count - 1].matrix)};
-        WITH_CONSTANT(bits, stored.bits, 8, add_codes(bits, false, views, bands, count, terms))
+        WITH_CONSTANT(bits, stored.bits, 8, add_codes(CODES_UNIFORM, bits, views, bands, count, terms))
     }
     for (size_t b = 0; b < count; b++)
         add_second_terms(input, bands[b].out);

@@ -24,8 +24,8 @@ enum {
 typedef struct {
     alignas(LINE_BYTES) int8_t codes[RUN_COLUMNS];
     int32_t factors[MAX_RUN_CHAINS];
-    float scale;
-    float sums[RUN_BLOCKS + 1]; /* of the values before each block */
+    float scale, sum;             /* the second is that of all its values */
+    float block_sums[RUN_BLOCKS]; /* in units of the scale */
 } term_run;
 
 /* Where products are summed in 16 bits, wide weights need terms with shorter chains than narrow ones do. */
@@ -37,7 +37,8 @@ typedef struct {
     row_range coarse;
     uint32_t fine_table_tokens; /* the first ones, which also meet the rest of a table */
     const float *column_scales; /* the matrix's, or NULL */
-    float *floats;              /* [tokens, stride], zero past the last column */
+    bool rotates;
+    float *floats; /* [tokens, stride], zero past the last column */
     size_t stride;
     term_run *runs[TERM_FORMS]; /* [run, term], or NULL. The first terms of all tokens precede the second ones. */
 } matrix_input;
@@ -115,15 +116,13 @@ typedef struct {
     host_math math;
     uint32_t narrow_bits; /* the most that narrow weights have */
 
-    /* Copies a row of `columns`, normalized or scaled as its matrices ask, to input->floats, and rounds it to terms. */
+    /* Copies a row of `columns`, changed as its matrices ask, to input->floats, and rounds it to terms. */
     void (*prepare)(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns,
                     const matrix_input *input, uint32_t token);
     /* Multiplies the rows of one or two bands by each token's input. A token's result does not depend on the others.
      * Up to MAX_STREAMED_TERMS, two bands are read in turns: if they lie far apart, memory then delivers more. */
     void (*multiply)(const cpu_band *bands, size_t count, const matrix_input *input);
-    /* values = activation(values), times `factors` unless that is NULL. `count` is a multiple of 16. */
-    void (*activate)(activation function, float *values, const float *factors, size_t count);
-    /* values = limit * tanh(values / limit), likewise. */
+    /* values = limit * tanh(values / limit). `count` is a multiple of 16. */
     void (*cap)(float limit, float *values, size_t count);
 
     /* Norms a head, turns it by RoPE and multiplies it by `scale`. `angles` are the cosines and the sines, or NULL. */

@@ -1,4 +1,5 @@
 /* Compiled once for each instruction set, with SIMD_HEADER naming its simd_<isa>.h. */
+#include "format/rotation.h"
 #include "runtime/cpu/attention_tmpl.h"
 #include "runtime/cpu/floats_tmpl.h"
 #include "runtime/cpu/integers_tmpl.h"
@@ -17,6 +18,7 @@ static void prepare(const decoder_shape *shape, const projection *what, const fl
         for (size_t i = 0; i < columns; i++)
             values[i] *= input->column_scales[i];
     }
+    if (input->rotates) rotate_row(values, columns);
     memset(values + columns, 0, (ROUND_UP(columns, BLOCK_COLUMNS) - columns) * sizeof *values);
     round_to_terms(input, token, DIV_UP(columns, BLOCK_COLUMNS));
 }
@@ -34,11 +36,10 @@ static void multiply(const cpu_band *bands, size_t count, const matrix_input *in
 }
 
 const cpu_kernels KERNELS = {
-    .math = {KERNELS_NAME, add_panel_products, normalize, sum_softmax},
+    .math = {KERNELS_NAME, add_panel_products, normalize, activate, sum_softmax},
     .narrow_bits = NARROW_BITS,
     .prepare = prepare,
     .multiply = multiply,
-    .activate = activate,
     .cap = cap,
     .turn = turn,
     .remember = remember,

@@ -3,11 +3,16 @@
 
 #include "runtime/cpu/common_tmpl.h"
 
+/* The bytes of a table's first 16 entries and of its next 16, each in every 16. */
+typedef struct {
+    vu lower, upper;
+} table_bytes;
+
 /* What a matrix's bytes stand for, before their group's scale and offset: base + step * byte. */
 typedef struct {
     const matrix_layout *layout;
     const uint8_t *data;
-    vu table; /* the bytes of its entries, in every 16 */
+    table_bytes table;
     float base, step;
 } matrix_view;
 
@@ -18,26 +23,37 @@ typedef struct {
     size_t first_row;
 } panel_view;
 
-/* Blocks that lie in one group and in one run. */
+/* The blocks of one run, and the first group that they meet. */
 typedef struct {
     uint32_t first, end, group;
 } span;
 
-/* Over a span, a row's weights are scale * byte + offset. */
+/* Over a block, a row's weights are scale * byte + offset. */
 typedef struct {
     vf scale, offset;
 } strip_scales;
 
+/* Whether a run may meet more than one group. */
+ALWAYS_INLINE bool has_small_groups(const matrix_layout *layout) {
+    return layout->groups > 1 && layout->group_blocks % RUN_BLOCKS != 0;
+}
+
 ALWAYS_INLINE span span_after(const matrix_layout *layout, span last) {
-    uint32_t group = last.group + (last.end == (last.group + 1) * layout->group_blocks);
-    uint32_t group_end = (group + 1) * layout->group_blocks, run_end = (last.end / RUN_BLOCKS + 1) * RUN_BLOCKS;
-    return (span){last.end, MIN_OF(MIN_OF(group_end, run_end), layout->blocks), group};
+    span next = {last.end, MIN_OF(last.end + RUN_BLOCKS, layout->blocks), last.group};
+    while ((next.group + 1) * layout->group_blocks <= next.first)
+        next.group++;
+    return next;
 }
 
 /* Where a span would lie in its panel, if each group's scales stood before its codes. Prefetching by this covers the
  * scales and the codes in one even stream. */
 ALWAYS_INLINE size_t stream_offset(const matrix_layout *layout, span part) {
     return (size_t)part.first * layout->block_bytes + (size_t)part.group * layout->group_bytes;
+}
+
+/* At least the bytes of a span's scales. */
+ALWAYS_INLINE size_t span_scale_bytes(const matrix_layout *layout) {
+    return (size_t)layout->group_bytes * DIV_UP(RUN_BLOCKS, layout->group_blocks);
 }
 
 ALWAYS_INLINE void open_panel(const matrix_view *matrix, uint32_t index, panel_view *panel) {
@@ -85,8 +101,12 @@ ALWAYS_INLINE void load_scales(const matrix_view *matrix, panel_view *panel, siz
             offset = (vf)(vu_load(entries + s * VECTOR_BYTES) & 0xffff0000);
             break;
         case SCALES_BF16:
-            scale = (vf)(__builtin_convertvector(halves_load(entries + s * sizeof(half_lanes)), vu) << 16);
+        case SCALES_BF16_SHIFT: {
+            vu halves = load_halves(entries + s * sizeof(half_lanes));
+            scale = (vf)(halves << 16);
+            if (kind == SCALES_BF16_SHIFT) offset = scale * vf_from_vi(SHIFT_OF((vi)halves));
             break;
+        }
         case SCALES_F32: scale = vf_load(entries + s * VECTOR_BYTES); break;
         default: scale = load_nested_scales(matrix, entries + s * LANES, panel->second_level[s]);
         }
@@ -96,35 +116,77 @@ ALWAYS_INLINE void load_scales(const matrix_view *matrix, panel_view *panel, siz
 
 /* How codes are stored. It is a constant wherever it is passed. */
 typedef struct {
+    code_kind codes;
     uint32_t bits;
-    bool has_table, is_unpacked; /* unpacked codes are laid out as those of 8 bits, but need no change at all */
+    bool is_unpacked; /* unpacked codes are laid out as those of 8 bits, but need no change at all */
+    bool small_groups;
     term_form form;
 } code_format;
 
-/* Four columns of each lane's row, as the bytes that add_products() takes. */
-ALWAYS_INLINE vu load_quad(code_format format, vu table, const uint8_t *strip, uint32_t quad) {
-    vu codes = {0};
-    UNROLLED for (uint32_t power = 0; power < 4; power++) {
-        uint32_t plane = 1U << power, start = PLANE_START(format.bits, plane), shift = PLANE_SHIFT(plane, quad);
-        if (!(format.bits & plane)) continue;
-        vu words = vu_load(strip + PLANE_LINE(format.bits, plane, quad) * LINE_BYTES);
-        codes |= (shift >= start ? words >> (shift - start) : words << (start - shift)) & PLANE_MASK(plane) << start;
+/* With small groups each block of the span gets its scales, `stride` apart. Otherwise the first block's serve all. */
+ALWAYS_INLINE void load_span_scales(bool small_groups, const matrix_view *matrix, panel_view *panel, span part,
+                                    strip_scales *out, size_t stride) {
+    uint32_t group = part.group, group_blocks = matrix->layout->group_blocks;
+    load_scales(matrix, panel, group, out);
+    for (uint32_t block = part.first + 1; small_groups && block < part.end; block++) {
+        group += block == (group + 1) * group_blocks;
+        load_scales(matrix, panel, group, out += stride);
     }
-    if (format.has_table) return look_up(table, codes);
+}
+
+/* One plane's bits of four columns, moved to start at bit `place` of their bytes. Other bits come along. */
+ALWAYS_INLINE vu load_plane(uint32_t bits, uint32_t plane, const uint8_t *strip, uint32_t quad, uint32_t place) {
+    vu words = vu_load(strip + PLANE_LINE(bits, plane, quad) * LINE_BYTES);
+    uint32_t shift = PLANE_SHIFT(plane, quad);
+    return shift >= place ? words >> (shift - place) : words << (place - shift);
+}
+
+/* Four columns of each lane's row, as the bytes that add_products() takes. */
+ALWAYS_INLINE vu load_quad(code_format format, table_bytes table, const uint8_t *strip, uint32_t quad) {
+    const bool has_upper = format.codes == CODES_CODEBOOK && format.bits > TABLE_BITS;
+    vu codes = {0};
+    UNROLLED for (uint32_t power = has_upper; power < 4; power++) {
+        uint32_t plane = 1U << power, start = PLANE_START(format.bits, plane);
+        if (format.bits & plane)
+            codes |= load_plane(format.bits, plane, strip, quad, start) & PLANE_MASK(plane) << start;
+    }
+    if (has_upper)
+        return pick_bytes(load_plane(format.bits, 1, strip, quad, 7), look_up(table.upper, codes),
+                          look_up(table.lower, codes));
+    if (format.codes != CODES_UNIFORM) return look_up(table.lower, codes);
     return format.bits == 8 && !format.is_unpacked ? codes ^ BYTE_BIAS * 0x01010101U : codes;
 }
 
 static matrix_view view_of_grid(const cpu_matrix *matrix) {
     int bits = (int)matrix->layout->encoding.bits;
-    return (matrix_view){
-        matrix->layout, matrix->data, {0}, (float)((bits == 8 ? BYTE_BIAS : 0) - (1 << (bits - 1))), 1};
+    return (matrix_view){matrix->layout, matrix->data, .base = (float)((bits == 8 ? BYTE_BIAS : 0) - (1 << (bits - 1))),
+                         .step = 1};
+}
+
+ALWAYS_INLINE vu repeat_entries(const uint8_t levels[TABLE_ENTRIES]) {
+    vu repeated;
+    UNROLLED for (size_t at = 0; at < VECTOR_BYTES; at += TABLE_ENTRIES) {
+        memcpy((char *)&repeated + at, levels, TABLE_ENTRIES);
+    }
+    return repeated;
 }
 
 static matrix_view view_of_table(const cpu_matrix *matrix, const byte_table *table) {
-    matrix_view view = {matrix->layout, matrix->data, {0}, table->base + BYTE_BIAS * table->step, table->step};
-    UNROLLED for (size_t at = 0; at < VECTOR_BYTES; at += TABLE_ENTRIES) {
-        memcpy((char *)&view.table + at, table->levels, TABLE_ENTRIES);
-    }
-    view.table ^= BYTE_BIAS * 0x01010101U;
-    return view;
+    return (matrix_view){matrix->layout,
+                         matrix->data,
+                         {.lower = repeat_entries(table->levels) ^ BYTE_BIAS * 0x01010101U},
+                         table->base + BYTE_BIAS * table->step,
+                         table->step};
+}
+
+/* Its bytes have six bits, so they count as narrow weights and are exact. */
+static matrix_view view_of_codebook(const cpu_matrix *matrix) {
+    uint8_t levels[MAX_CODEBOOK_ENTRIES];
+    for (size_t i = 0; i < MAX_CODEBOOK_ENTRIES; i++)
+        levels[i] = (uint8_t)(matrix->layout->codebook[i] + CODEBOOK_REACH);
+    return (matrix_view){matrix->layout,
+                         matrix->data,
+                         {repeat_entries(levels), repeat_entries(levels + TABLE_ENTRIES)},
+                         -CODEBOOK_REACH,
+                         1};
 }

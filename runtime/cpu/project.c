@@ -94,8 +94,9 @@ static void deliver(const projection_job *job, const cpu_band *band, const cpu_b
         for (size_t r = 0; t + TOKENS_AHEAD < job->input.tokens && r < rows; r += PANEL_ROWS)
             __builtin_prefetch(out + TOKENS_AHEAD * job->out_width + r, 1);
         if (mode == OUTPUT_GATE || mode == OUTPUT_ACTIVATE)
-            job->self->kernels->activate(job->self->config.shape->activation, results,
-                                         partner ? partner->out + t * BAND_ROWS : NULL, ROUND_UP(rows, PANEL_ROWS));
+            job->self->kernels->math.activate(job->self->config.shape->activation, results,
+                                              partner ? partner->out + t * BAND_ROWS : NULL,
+                                              ROUND_UP(rows, PANEL_ROWS));
         if (mode == OUTPUT_CAP)
             job->self->kernels->cap(job->self->config.shape->logit_cap, results, ROUND_UP(rows, PANEL_ROWS));
         if (mode == OUTPUT_ADD)
@@ -170,8 +171,11 @@ static void plan_job(cpu_backend *self, const projection_call *call, size_t want
             job->needs[form_for(self->kernels->narrow_bits, layout->encoding)] = true;
     }
     const cpu_matrix *first = job->matrices;
-    job->input = (matrix_input){call->count, what->coarse_rows, call->count - what->coarse_table_rows,
+    job->input = (matrix_input){call->count,
+                                what->coarse_rows,
+                                call->count - what->coarse_table_rows,
                                 matrix_column_scales(first->layout, first->data),
+                                first->layout->encoding.rotated,
                                 .stride = input_stride(first->layout->columns)};
     cut_bands(job, wanted);
 }

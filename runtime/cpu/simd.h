@@ -7,12 +7,14 @@
  *   in_register                        stops the compiler from regrouping a chain of sums, which spills the products
  *   vf_max, vf_fma                     the second is fused either always or never
  *   vf_from_f16, vf_to_f16
+ *   load_halves                        16 bits to each lane
  *   load_bytes, store_bytes            signed bytes to a vector, and two vectors to bytes
  *   look_up                            replaces each byte, which is below 16, by a table's
- *   add_products                       adds to each lane its four weights times its four signed codes
- *   times_factor                       a lane's sum times its chain's factor, in 32 bits
- *   BYTE_BIAS                          0 if weights are unsigned; 128, by which they are lowered, if they are signed
- *   SHORT_SUMS                         true if a lane holds two sums of 16 bits, each of two of the four products */
+ *   pick_bytes                         each byte from the second argument where the first has its top bit set, else the
+ * third add_products                       adds to each lane its four weights times its four signed codes times_factor
+ * a lane's sum times its chain's factor, in 32 bits BYTE_BIAS                          0 if weights are unsigned; 128,
+ * by which they are lowered, if they are signed SHORT_SUMS                         true if a lane holds two sums of 16
+ * bits, each of two of the four products */
 #pragma once
 
 #include "common/half.h"

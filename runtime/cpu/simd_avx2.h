@@ -32,6 +32,10 @@ ALWAYS_INLINE half_lanes vf_to_f16(vf value) {
     return (half_lanes)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
 }
 
+ALWAYS_INLINE vu load_halves(const void *from) {
+    return (vu)_mm256_cvtepu16_epi32((__m128i)halves_load(from));
+}
+
 ALWAYS_INLINE vi load_bytes(const int8_t *from) {
     return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from));
 }
@@ -44,6 +48,10 @@ ALWAYS_INLINE void store_bytes(int8_t *to, vi first, vi second) {
 
 ALWAYS_INLINE vu look_up(vu table, vu codes) {
     return (vu)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+}
+
+ALWAYS_INLINE vu pick_bytes(vu tops, vu where_set, vu elsewhere) {
+    return (vu)_mm256_blendv_epi8((__m256i)elsewhere, (__m256i)where_set, (__m256i)tops);
 }
 
 ALWAYS_INLINE vi add_products(vi sums, vu weights, vi codes) {

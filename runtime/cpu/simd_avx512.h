@@ -35,6 +35,10 @@ ALWAYS_INLINE half_lanes vf_to_f16(vf value) {
     return (half_lanes)_mm512_cvtps_ph((__m512)value, _MM_FROUND_TO_NEAREST_INT);
 }
 
+ALWAYS_INLINE vu load_halves(const void *from) {
+    return (vu)_mm512_cvtepu16_epi32((__m256i)halves_load(from));
+}
+
 ALWAYS_INLINE vi load_bytes(const int8_t *from) {
     return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));
 }
@@ -46,6 +50,10 @@ ALWAYS_INLINE void store_bytes(int8_t *to, vi first, vi second) {
 
 ALWAYS_INLINE vu look_up(vu table, vu codes) {
     return (vu)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+}
+
+ALWAYS_INLINE vu pick_bytes(vu tops, vu where_set, vu elsewhere) {
+    return (vu)_mm512_mask_blend_epi8(_mm512_movepi8_mask((__m512i)tops), (__m512i)elsewhere, (__m512i)where_set);
 }
 
 ALWAYS_INLINE vi add_products(vi sums, vu weights, vi codes) {

@@ -37,6 +37,10 @@ ALWAYS_INLINE half_lanes vf_to_f16(vf value) {
     return (half_lanes)vcvt_f16_f32((float32x4_t)value);
 }
 
+ALWAYS_INLINE vu load_halves(const void *from) {
+    return (vu)vmovl_u16((uint16x4_t)halves_load(from));
+}
+
 ALWAYS_INLINE vi load_bytes(const int8_t *from) {
     return (vi)vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)vi_all_words(from)))));
 }
@@ -47,6 +51,10 @@ ALWAYS_INLINE void store_bytes(int8_t *to, vi first, vi second) {
 
 ALWAYS_INLINE vu look_up(vu table, vu codes) {
     return (vu)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+}
+
+ALWAYS_INLINE vu pick_bytes(vu tops, vu where_set, vu elsewhere) {
+    return (vu)vbslq_u8(vcltzq_s8((int8x16_t)tops), (uint8x16_t)where_set, (uint8x16_t)elsewhere);
 }
 
 ALWAYS_INLINE vi add_products(vi sums, vu weights, vi codes) {

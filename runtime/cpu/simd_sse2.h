@@ -36,6 +36,10 @@ ALWAYS_INLINE half_lanes vf_to_f16(vf value) {
     return (half_lanes){f16_of_float(value[0]), f16_of_float(value[1]), f16_of_float(value[2]), f16_of_float(value[3])};
 }
 
+ALWAYS_INLINE vu load_halves(const void *from) {
+    return (vu)_mm_unpacklo_epi16(_mm_loadl_epi64(from), _mm_setzero_si128());
+}
+
 ALWAYS_INLINE vi load_bytes(const int8_t *from) {
     __m128i bytes = _mm_loadu_si32(from), doubled = _mm_unpacklo_epi8(bytes, bytes);
     return (vi)_mm_unpacklo_epi16(doubled, doubled) >> 24;
@@ -53,6 +57,10 @@ ALWAYS_INLINE vu look_up(vu table, vu codes) {
         found[i] = ((bytes)table)[found[i]];
     }
     return (vu)found;
+}
+
+ALWAYS_INLINE vu pick_bytes(vu tops, vu where_set, vu elsewhere) {
+    return (vu)vf_select((vi)_mm_cmplt_epi8((__m128i)tops, _mm_setzero_si128()), (vf)where_set, (vf)elsewhere);
 }
 
 ALWAYS_INLINE vi add_products(vi sums, vu weights, vi codes) {

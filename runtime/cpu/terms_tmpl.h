@@ -88,10 +88,14 @@ ALWAYS_INLINE void round_run(term_form form, size_t terms, const float *values, 
         }
     }
     UNROLLED for (size_t t = 0; t < terms; t++) {
-        float unit = t ? 1 / refinement(form) : 1, sum = out[t]->sums[0] = 0;
+        float unit = t ? 1 / refinement(form) : 1, sum = 0;
+        for (size_t block = 0; block < blocks; block++) {
+            float block_sum = vf_sum(sums[block][t]);
+            out[t]->block_sums[block] = block_sum * inverse;
+            sum += block_sum;
+        }
         out[t]->scale = scale * unit;
-        for (size_t block = 0; block < blocks; block++)
-            out[t]->sums[block + 1] = sum += vf_sum(sums[block][t]) * unit;
+        out[t]->sum = sum * unit;
     }
 }
 

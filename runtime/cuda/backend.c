@@ -111,6 +111,7 @@ static projection_input describe_input(const cuda_backend *cuda, const projectio
                                        uint32_t tokens) {
     device_matrix first = weights_matrix(&cuda->weights, what->parts[0].weight, what->parts[0].slice);
     projection_input in = describe_rows(cuda->config.shape, what->norm, rows, tokens, first.layout.columns);
+    in.rotates = first.layout.encoding.rotated;
     if (in.gain) return in;
     in.gain = matrix_column_scales(&first.layout, first.data);
     in.norm = NORM_RMS;

@@ -1,7 +1,8 @@
 #include "runtime/cuda/blas.h"
 
+#include "common/library.h"
+
 #include <cublas_v2.h>
-#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,24 +25,15 @@ static bool blas_ok(const blas_route *route, cublasStatus_t status, qerror *err)
     return status == CUBLAS_STATUS_SUCCESS || fail(err, "cuBLAS failed: %s", route->status_text(status));
 }
 
-/* ISO C has no cast from dlsym()'s result to a function pointer. */
-static bool find_function(void *library, const char *name, void *pointer, qerror *err) {
-    void *function = dlsym(library, name);
-    memcpy(pointer, &function, sizeof function);
-    return function || fail(err, "cuBLAS lacks %s", name);
-}
-
-/* The library stays loaded for good: it has registered its kernels with the driver. */
 static bool load_library(blas_route *route, qerror *err) {
     char name[32];
     snprintf(name, sizeof name, "libcublas.so.%d", CUBLAS_VER_MAJOR);
-    void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
-    if (!library) return fail(err, "%s could not be loaded", name);
-    return find_function(library, "cublasCreate_v2", &route->create, err) &&
-           find_function(library, "cublasDestroy_v2", &route->destroy, err) &&
-           find_function(library, "cublasSetStream_v2", &route->set_stream, err) &&
-           find_function(library, "cublasGemmEx", &route->gemm, err) &&
-           find_function(library, "cublasGetStatusString", &route->status_text, err);
+    const library_function functions[] = {{"cublasCreate_v2", &route->create},
+                                          {"cublasDestroy_v2", &route->destroy},
+                                          {"cublasSetStream_v2", &route->set_stream},
+                                          {"cublasGemmEx", &route->gemm},
+                                          {"cublasGetStatusString", &route->status_text}};
+    return library_load(name, functions, COUNT_OF(functions), err);
 }
 
 blas_route *blas_open(gpu *device, qerror *err) {

@@ -142,19 +142,24 @@ template <uint32_t BITS> struct uniform_codec : integer_codes<BITS> {
     }
 };
 
-struct table_codec : integer_codes<TABLE_BITS> {
-    static constexpr code_kind CODES = CODES_TABLE;
-    static constexpr uint32_t TERMS = 2;
+/* A codebook's levels are small whole numbers, which one term holds. */
+template <code_kind KIND, uint32_t BITS> struct lookup_codec : integer_codes<BITS> {
+    static constexpr code_kind CODES = KIND;
+    static constexpr uint32_t TERMS = KIND == CODES_TABLE ? 2 : 1;
 
     static DEVICE float level(const uint32_t (&octet)[2], uint32_t column, const float *table) {
-        return table[code(octet, column)];
+        return table[lookup_codec::code(octet, column)];
     }
 
     static DEVICE term_pairs terms(const uint32_t (&octet)[2], uint32_t pair, const uint32_t *table) {
-        uint32_t first = table[code(octet, 2 * pair)], second = table[code(octet, 2 * pair + 1)];
+        uint32_t first = table[lookup_codec::code(octet, 2 * pair)];
+        uint32_t second = table[lookup_codec::code(octet, 2 * pair + 1)];
         return {high_halves(first, second), low_halves(first, second)};
     }
 };
+
+using table_codec = lookup_codec<CODES_TABLE, TABLE_BITS>;
+template <uint32_t BITS> using codebook_codec = lookup_codec<CODES_CODEBOOK, BITS>;
 
 /* Calls visit() with the encoding's codec, as an empty value that carries the type. */
 template <typename Visitor> DEVICE void with_codec(const encoding &stored, Visitor visit) {
@@ -163,6 +168,13 @@ template <typename Visitor> DEVICE void with_codec(const encoding &stored, Visit
     case CODES_F16: return visit(float_codec<CODES_F16>());
     case CODES_BF16: return visit(float_codec<CODES_BF16>());
     case CODES_TABLE: return visit(table_codec());
+    case CODES_CODEBOOK:
+        switch (stored.bits) {
+        case 2: return visit(codebook_codec<2>());
+        case 3: return visit(codebook_codec<3>());
+        case 4: return visit(codebook_codec<4>());
+        default: return visit(codebook_codec<5>());
+        }
     default: break;
     }
     switch (stored.bits) {

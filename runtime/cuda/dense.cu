@@ -1,6 +1,7 @@
 /* The kernels around a product by cuBLAS: both operands to f16, and the products to the output. */
 #include "runtime/cuda/matrix.cuh"
 #include "runtime/cuda/projection.cuh"
+#include "runtime/cuda/rotation.cuh"
 
 constexpr uint32_t NARROW_WARPS = 4, UNPACK_WARPS = 16, DELIVER_WARPS = 8;
 
@@ -39,14 +40,17 @@ struct input_octet {
     float values[OCTET_COLUMNS];
 };
 
-static DEVICE input_octet normalized_octet(const projection_input &in, const float *row, row_moments moments,
-                                           uint32_t column) {
+/* By a whole warp. */
+static DEVICE input_octet prepared_octet(const projection_input &in, const float *row, row_moments moments,
+                                         uint32_t column) {
     float4 a = load_quad(in, row, column), b = load_quad(in, row, column + QUAD_COLUMNS);
     if (in.gain) {
         a = normalize_quad(in, a, moments, column);
         b = normalize_quad(in, b, moments, column + QUAD_COLUMNS);
     }
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    input_octet octet = {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    if (in.rotates) rotate_columns(octet.values, column, in.columns);
+    return octet;
 }
 
 /* A warp for each token. */
@@ -58,12 +62,14 @@ static __global__ void narrow(KERNEL_ARGUMENT(narrow_job) job) {
     uint32_t first = lane_index() * OCTET_COLUMNS, stride = LANES * OCTET_COLUMNS;
 
     float largest = 0;
-    for (uint32_t column = first; column < job.to.stride; column += stride)
-        largest = largest_of(normalized_octet(job.in, row, moments, column).values, largest);
+    for (uint32_t column = first; column - first < job.to.stride; column += stride)
+        largest = largest_of(prepared_octet(job.in, row, moments, column).values, largest);
     float factor = row_factor(warp_max(largest));
     if (lane_index() == 0) job.to.factors[token] = factor;
-    for (uint32_t column = first; column < job.to.stride; column += stride)
-        store_octet(job.to, token, column, normalized_octet(job.in, row, moments, column).values, 1 / factor);
+    for (uint32_t column = first; column - first < job.to.stride; column += stride) {
+        input_octet octet = prepared_octet(job.in, row, moments, column);
+        if (column < job.to.stride) store_octet(job.to, token, column, octet.values, 1 / factor);
+    }
 }
 
 /* A block for each panel. It decodes the panel twice, first to find each row's range. */

@@ -9,6 +9,7 @@
  * to the float sums, once a group. */
 #include "runtime/cuda/matrix.cuh"
 #include "runtime/cuda/projection.cuh"
+#include "runtime/cuda/rotation.cuh"
 
 #include <algorithm>
 
@@ -23,7 +24,7 @@ constexpr uint32_t TERM_BYTES = (STEP_BLOCKS + 1) * BLOCK_TERM_BYTES;
 /* A kernel is compiled for a format. A fixed one is an encoding that all parts share, group size included. */
 template <typename Codec, scale_kind KIND> struct fixed_format {
     using codec = Codec;
-    static constexpr bool FIXED = true, OFFSETS = KIND == SCALES_BF16_OFFSET;
+    static constexpr bool FIXED = true, OFFSETS = KIND == SCALES_BF16_OFFSET || KIND == SCALES_BF16_SHIFT;
     static constexpr bool UNROLLED = Codec::TERMS == 1; /* four blocks of two terms would not fit the registers */
     static constexpr scale_kind SCALES = KIND;
 };
@@ -46,7 +47,7 @@ struct fused_plan {
 /* Shared memory holds one of these for each warp, then each warp's ring. */
 template <uint32_t TOKENS> struct alignas(COPY_BYTES) warp_memory {
     uint8_t terms[2 * TOKENS][TERM_BYTES];
-    uint32_t tables[MAX_FUSED_PANELS][TABLE_ENTRIES];
+    uint32_t tables[MAX_FUSED_PANELS][MAX_CODEBOOK_ENTRIES];
     float sums[MAX_FUSED_PANELS][TOKENS][PANEL_ROWS];
     float squares[TOKENS];
     row_moments moments[TOKENS]; /* only the first warp's are used */
@@ -138,12 +139,13 @@ static DEVICE void split_tables(const fused_plan &plan, const block_work &work, 
 #pragma unroll
     for (uint32_t p = 0; p < MAX_FUSED_PANELS; p++) {
         const device_matrix &matrix = plan.job.parts[work.panel[p].part].weight;
-        if (matrix.layout.encoding.codes == CODES_TABLE && lane_index() < TABLE_ENTRIES)
+        const encoding &stored = matrix.layout.encoding;
+        if ((stored.codes == CODES_TABLE || stored.codes == CODES_CODEBOOK) && lane_index() >> stored.bits == 0)
             memory.tables[p][lane_index()] = split_level(table_of(matrix)[lane_index()]);
     }
 }
 
-/* Norms one step of the inputs and leaves their terms in shared memory. */
+/* Norms and rotates one step of the inputs and leaves their terms in shared memory. */
 template <uint32_t TOKENS>
 static DEVICE void split_inputs(const fused_plan &plan, const block_work &work, uint32_t step,
                                 const row_moments *moments, warp_memory<TOKENS> &memory, float (&squares)[TOKENS]) {
@@ -159,7 +161,9 @@ static DEVICE void split_inputs(const fused_plan &plan, const block_work &work, 
         squares[t] = dot_quads(quads[t], quads[t], squares[t]);
         float4 x = in.gain && !plan.norm_last ? normalize_quad(in, quads[t], moments[t], column)
                                               : multiply_quads(quads[t], gain);
-        term_pairs first = split(x.x, x.y), second = split(x.z, x.w);
+        float values[] = {x.x, x.y, x.z, x.w};
+        if (in.rotates) rotate_columns(values, column, in.columns);
+        term_pairs first = split(values[0], values[1]), second = split(values[2], values[3]);
         store(memory.terms[2 * t] + lane_index() * sizeof(uint2), uint2{first.high, second.high});
         store(memory.terms[2 * t + 1] + lane_index() * sizeof(uint2), uint2{first.low, second.low});
     }
@@ -376,6 +380,8 @@ template <uint32_t TOKENS> static fused_kernel choose_kernel(const projection_jo
     return first_matching<
         TOKENS, fixed_format<uniform_codec<4>, SCALES_BF16_OFFSET>, fixed_format<uniform_codec<6>, SCALES_BF16_OFFSET>,
         fixed_format<uniform_codec<8>, SCALES_BF16_OFFSET>, fixed_format<uniform_codec<8>, SCALES_BF16>,
+        fixed_format<codebook_codec<3>, SCALES_BF16_SHIFT>, fixed_format<codebook_codec<4>, SCALES_BF16_SHIFT>,
+        fixed_format<codebook_codec<5>, SCALES_BF16_SHIFT>, fixed_format<uniform_codec<6>, SCALES_BF16_SHIFT>,
         fixed_format<table_codec, SCALES_NESTED>, fixed_format<float_codec<CODES_BF16>, SCALES_NONE>>(job);
 }
 

@@ -59,6 +59,7 @@ typedef struct {
     norm_kind norm;
     float square_weight, epsilon; /* the norm divides by the root of square_weight * (sum of squares) + epsilon */
     bool aligned;                 /* every row, the gain and the bias can be read 16 bytes at a time */
+    bool rotates;                 /* after the norm, for rotated matrices */
 } projection_input;
 
 typedef struct {

@@ -12,7 +12,8 @@ DEVICE uint32_t group_of(const device_matrix &matrix, uint32_t block) {
 }
 
 DEVICE const float *table_of(const device_matrix &matrix) {
-    return reinterpret_cast<const float *>(matrix.data);
+    return matrix.layout.encoding.codes == CODES_TABLE ? reinterpret_cast<const float *>(matrix.data)
+                                                       : matrix.layout.codebook;
 }
 
 /* Rounds twice, as format/decode.c does. */
@@ -41,6 +42,11 @@ DEVICE scale_pair scales_of(const device_matrix &matrix, scale_kind kind, const 
         float2 first = floats_of_bf16_pair(words.x), second = floats_of_bf16_pair(words.y);
         return {{first.x, second.x}, {first.y, second.y}};
     }
+    if (kind == SCALES_BF16_SHIFT) {
+        int32_t entries = load<int32_t>(stored + at * sizeof(uint16_t));
+        float2 pair = floats_of_bf16_pair((uint32_t)entries);
+        return {{pair.x, pair.y}, {pair.x * (float)SHIFT_OF(entries), pair.y * (float)SHIFT_OF(entries >> 16)}};
+    }
     float2 scales = {1, 1};
     if (kind == SCALES_BF16)
         scales = floats_of_bf16_pair(load<uint32_t>(stored + at * sizeof(uint16_t)));
@@ -55,7 +61,7 @@ struct octet_values {
     float rows[2][OCTET_COLUMNS];
 };
 
-/* The weights of an even row and the next, in the octet that starts at `column`; zeros past the last column. */
+/* What is stored of an even row and the next, in the octet that starts at `column`; zeros past the last column. */
 DEVICE octet_values decode_octets(const device_matrix &matrix, uint32_t row, uint32_t column) {
     const matrix_layout &layout = matrix.layout;
     const uint8_t *panel = panel_of(matrix, row);

@@ -19,7 +19,7 @@ from llama_cpp import LlamaBench, write_gguf
 from measure import Turns, output_of, seconds_of
 from programs import Programs
 
-PARTNERS = {"int4wo-128": "Q4_0", "int8wo": "Q8_0", "int4wo-128-hqq": "Q4_K_M", "nf4": "IQ4_NL"}
+PARTNERS = {"int4wo-128": "Q4_0", "int8wo": "Q8_0", "int4wo-128-hqq": "Q4_K_M", "nf4": "IQ4_NL", "codebook": "Q4_K_M"}
 PHASES = {  # prompt tokens, new tokens, depth, samples a run
     "prefill": (512, 0, 0, 1),
     "decode": (0, 64, 0, 1),

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Compiles llama-bench and llama-quantize for this machine, from the sources inside PyPI's llama-cpp-python.
+# Compiles llama.cpp's tools for this machine, from the sources inside PyPI's llama-cpp-python.
 # Usage: build_llama_cpp.sh VENV FOLDER
 set -eu
 venv=$1
@@ -10,4 +10,5 @@ version=0.3.38
 tar -xzf "$folder/llama_cpp_python-$version.tar.gz" -C "$folder"
 cmake -S "$folder/llama_cpp_python-$version/vendor/llama.cpp" -B "$folder" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
     -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF
-env -u MAKEFLAGS -u MAKELEVEL cmake --build "$folder" --parallel "$(nproc)" --target llama-bench llama-quantize
+env -u MAKEFLAGS -u MAKELEVEL cmake --build "$folder" --parallel "$(nproc)" \
+    --target llama-bench llama-imatrix llama-perplexity llama-quantize

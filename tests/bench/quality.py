@@ -10,8 +10,9 @@ from real_inputs import REAL_MODELS, WIKI_TEST, WIKI_TRAIN, real_model
 
 SCHEMES = [
     *["none", "bf16", "f16", "int8wo", "uintx-6-128", "uintx-5-128", "nf4", "nf4-single"],
-    *["int4wo-32", "int4wo-64-hqq", "int4wo-128", "int4wo-128-hqq"],
+    *["int4wo-32", "int4wo-64-hqq", "int4wo-128", "int4wo-128-hqq", "codebook-4-32"],
     *["awq-uint4-32", "awq-uint4-64", "awq-uint4-128", "awq-uint4-128-hqq", "uintx-3-64-hqq", "awq-uint3-64"],
+    "gptq-4-128",
 ]
 
 
@@ -20,7 +21,8 @@ def cells(programs, folder, name, scheme, options):
     if not reference.exists():
         calibration = ["--calib", options.data / WIKI_TRAIN, "--save-activations", activations]
         programs.run("qpack", real_model(name), reference, "-q", "none", *calibration)
-    programs.run("qpack", real_model(name), packed, "-q", scheme, "--activations", activations)
+    inputs = ["--calib", options.data / WIKI_TRAIN] if "gptq" in scheme else ["--activations", activations]
+    programs.run("qpack", real_model(name), packed, "-q", scheme, *inputs)
     scoring = ["--perplexity", options.data / WIKI_TEST, "--chunks", options.chunks, "--reference", reference]
     result = programs.json("qrun", packed, *scoring)
     return [f"{packed.stat().st_size / 1e6:.1f}", f"{result['perplexity']:.2f}", f"{result['mean_kl']:.4f}"]
@@ -28,6 +30,11 @@ def cells(programs, folder, name, scheme, options):
 
 def print_row(row):
     print("|", " | ".join(row), "|")
+
+
+def print_header(titles):
+    print_row(titles)
+    print("|---" * len(titles) + "|")
 
 
 def main():
@@ -40,8 +47,7 @@ def main():
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     programs = Programs(options.build / "bin")
-    print_row(["Scheme", *(title for name in options.models for title in (f"{name}, MB", "Perplexity", "KL"))])
-    print("|---" * (1 + 3 * len(options.models)) + "|")
+    print_header(["Scheme", *(title for name in options.models for title in (f"{name}, MB", "Perplexity", "KL"))])
     with tempfile.TemporaryDirectory(dir=options.build) as folder:
         for scheme in options.schemes:
             figures = [cell for name in options.models for cell in cells(programs, Path(folder), name, scheme, options)]

@@ -14,7 +14,14 @@ MAGIC = b"\x89QM\r\n\x1a\n\0"
 HEADER = struct.Struct("<8sIIQQQ16xQ")
 DIRECTORY_ENTRY = struct.Struct("<64sQQQ")
 LINE_BYTES, PANEL_ROWS, BLOCK_COLUMNS = 64, 16, 32
-SCALE_BYTES = {"none": 0, "bf16": 2, "bf16+offset": 4, "f32": 4, "nested": 1}
+SCALE_BYTES = {"none": 0, "bf16": 2, "bf16+offset": 4, "f32": 4, "nested": 1, "bf16+shift": 2}
+CODEBOOKS = {
+    2: [-9, -2, 4, 12],
+    3: [-16, -10, -6, -2, 2, 6, 11, 19],
+    4: [-26, -21, -17, -13, -10, -7, -4, -1, 2, 5, 8, 11, 14, 18, 23, 31],
+    5: [-21, -18, -16, -14, *range(-12, 11), 12, 14, 16, 18, 23],
+}
+ROTATION_SIGNS = 0x13198A2E03707344243F6A8885A308D3
 
 # numpy has no 8-bit floats, so those stay bytes.
 PLAIN_TYPES = {
@@ -79,6 +86,16 @@ def decode_codes(words, codes, bits):
     return result.reshape(len(words), -1)
 
 
+def unrotated(values):
+    values, columns, gain = values.copy(), values.shape[1], np.float32(0.5**0.5)
+    for distance in (1, 2, 4, 8, 16, 32, 64):
+        column = np.arange(columns - columns % (2 * distance))
+        first = column[column & distance == 0]
+        a, b = values[:, first], values[:, first + distance]
+        values[:, first], values[:, first + distance] = (a + b) * gain, (a - b) * gain
+    return np.where([ROTATION_SIGNS >> column % 128 & 1 for column in range(columns)], -values, values)
+
+
 def read_matrix(cursor, matrix):
     """One slice, as f32 [row, column]."""
     codes, bits, scales, rows, columns = (matrix[field] for field in ("codes", "bits", "scales", "rows", "columns"))
@@ -91,6 +108,8 @@ def read_matrix(cursor, matrix):
 
     if codes == "table":
         table = cursor.floats(16)
+    if codes == "codebook":
+        table = np.array(CODEBOOKS[bits], np.float32)
     if scales == "nested":
         scale_map, mean, second = cursor.floats(256), cursor.floats(1), cursor.floats(math.ceil(rows * groups / 256))
     cursor.skip_padding()
@@ -117,8 +136,11 @@ def read_matrix(cursor, matrix):
     entry_of_column = entries[:, np.arange(columns) // group]
     scale = entry_of_column[..., 0]
     offset = entry_of_column[..., 1] if scales == "bf16+offset" else np.float32(0)
-    levels = table[values] if codes == "table" else (values - 2 ** (bits - 1)).astype(np.float32)
-    return (levels * scale + offset) * column_scales
+    if scales == "bf16+shift":
+        offset = scale * ((scale.view(np.uint32) >> 16 & 7).astype(np.float32) - 3)
+    levels = (values - 2 ** (bits - 1)).astype(np.float32) if codes == "uniform" else table[values]
+    values = levels * scale + offset
+    return unrotated(values) if matrix["rotated"] else values * column_scales
 
 
 def in_source_order(slices, order):

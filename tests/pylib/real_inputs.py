@@ -7,10 +7,11 @@ from pydoc_data.topics import topics
 from huggingface_hub import snapshot_download
 
 REAL_MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+ALL_MODELS = REAL_MODELS | {"smollm3": "HuggingFaceTB/SmolLM3-3B"}  # too large for the tests
 MODEL_FILES = [
     "config.json",
     "generation_config.json",
-    "model.safetensors",
+    "model*.safetensors*",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -20,7 +21,7 @@ WIKI_TRAIN, WIKI_TEST = "wikitext2/wiki.train.head1M.txt", "wikitext2/wiki.test.
 
 @functools.cache
 def real_model(name):
-    return Path(snapshot_download(REAL_MODELS[name], allow_patterns=MODEL_FILES))
+    return Path(snapshot_download(ALL_MODELS[name], allow_patterns=MODEL_FILES))
 
 
 def write_manual(path):

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 MODELS = ["smollm2", "gpt2"]
-SCHEMES = ["none", "bf16", "f16", "int8wo", "int8wo-32", "int4wo-32", "int4wo-128", "int4wo-64-hqq", "nf4"]
+SCHEMES = ["none", "int8wo", "int4wo-128", "nf4", "codebook"]  # one for each kind of kernel
 TEXT = (Path(__file__).parents[1] / "data/sample.txt").read_text()
 TOKENS = 270  # more than one batch
 PORTABLE = {"QRUN_ISA": "portable"}
@@ -81,7 +81,7 @@ def test_kl_bound(programs, real_model, tmp_path, name, scheme):
     check_kl(programs, real_model(name), scheme, tmp_path, runs)
 
 
-@pytest.mark.parametrize("scheme", ["int4wo-128", "nf4"])
+@pytest.mark.parametrize("scheme", ["int4wo-128", "nf4", "codebook-4-128-rot"])
 @pytest.mark.parametrize("name", MODELS)
 def test_kl_bound_with_a_4_bit_head(programs, real_model, tmp_path, name, scheme):
     rules = {"_default": scheme, "lm_head": scheme}

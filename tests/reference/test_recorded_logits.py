@@ -68,12 +68,12 @@ def test_transformers_runs_the_export_of_awq_as_qrun_runs_the_file(programs, che
 def test_the_whole_text_chooses_the_table_of_longrope(programs, checkpoints, tmp_path):
     """qrun feeds it in parts, of which the first would pass for a short text."""
     folder = shutil.copytree(checkpoints / "phi3", tmp_path / "phi3")
-    lengths = {"original_max_position_embeddings": 280, "max_position_embeddings": 400}
+    lengths = {"original_max_position_embeddings": 520, "max_position_embeddings": 700}
     (folder / "config.json").write_text(json.dumps(tiny_models.config_of("phi3") | lengths))
     programs.pack(folder, tmp_path / "model.qm", "none")
     with torch.no_grad():
-        expected = load(folder)(torch.tensor([2 * tiny_models.PROMPT])).logits[0]
-    logits = programs.logits(tmp_path / "model.qm", 2 * tiny_models.PROMPT, "--kv-cache", "f32")
+        expected = load(folder)(torch.tensor([4 * tiny_models.PROMPT])).logits[0]
+    logits = programs.logits(tmp_path / "model.qm", 4 * tiny_models.PROMPT, "--kv-cache", "f32")
     np.testing.assert_allclose(logits, expected.numpy(), atol=5e-4)
 
 

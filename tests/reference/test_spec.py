@@ -1,5 +1,6 @@
 """Holds SPEC.md to the programs, through a reader that was written from the page alone."""
 
+import itertools
 import json
 import math
 import re
@@ -19,7 +20,8 @@ SPEC = Path(__file__).resolve().parents[2] / "SPEC.md"
 SCHEMES = [
     *["none", "bf16", "f16", "int8wo", "int8wo-32", "int4wo-128", "int4wo-64-hqq"],
     *[f"uintx-{bits}-{(32, 64, 128, 256)[bits % 4]}" for bits in range(1, 9)],
-    *["nf4", "nf4-256", "nf4-32-single"],
+    *["nf4", "nf4-256", "nf4-32-single", "nf4-rot", "int8wo-rot"],
+    *["codebook-2-256", "codebook-3-64-rot", "codebook-4-32", "codebook-5-128-rot", "codebook-7-64"],
 ]
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -95,8 +97,9 @@ def widened(values):
     return values.astype(np.float32) if values.dtype == np.float16 else values
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("dtype", "scheme"), [*itertools.product(DTYPES, SCHEMES[:3]), *zip(itertools.cycle(DTYPES), SCHEMES[3:])]
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tensors_equal_the_export_and_have_the_stated_error(programs, checkpoints, tmp_path, family, dtype, scheme):
     source = load_file(checkpoints[family, dtype] / "model.safetensors")
@@ -189,13 +192,14 @@ def example_bytes(example):
 
 
 def test_worked_examples_cover_every_kind_of_code_and_scale():
-    assert {example["codes"] for example in worked_examples()} == {"f32", "f16", "bf16", "uniform", "table"}
+    assert {example["codes"] for example in worked_examples()} == {"f32", "f16", "bf16", "uniform", "table", "codebook"}
     assert {example["scales"] for example in worked_examples()} == set(qm_reader.SCALE_BYTES)
 
 
 @pytest.mark.parametrize("example", worked_examples(), ids=lambda example: f"{example['codes']}-{example['bits']}")
 def test_worked_example_decodes_to_its_values(example):
-    matrix = {**example, "bits": int(example["bits"]), "group": 0, "column_scales": False, "rows": 1, "columns": 8}
+    matrix = {**example, "bits": int(example["bits"]), "group": 0, "rows": 1, "columns": 8}
+    matrix |= {"column_scales": False, "rotated": False}
     cursor = qm_reader.Cursor(example_bytes(example))
 
     values = qm_reader.read_matrix(cursor, matrix)

@@ -250,6 +250,8 @@ void check_every_fusion(backend_opener *open, const uint32_t *token_counts) {
          .has_bias = true},
         {{e[3]}, {33}, 130, .output = OUTPUT_ACTIVATE, .activation = ACTIVATION_GELU, .outlier = 900},
         {{e[1]}, {33}, 130, .output = OUTPUT_ACTIVATE, .activation = ACTIVATION_RELU},
+        {{e[16], e[17], e[19]}, {40, 13, 13}, 383, .has_norm = true, .norm = NORM_LAYER, .outlier = 500},
+        {{e[16], e[19]}, {45, 45}, 192, .output = OUTPUT_GATE, .has_norm = true},
         {{e[0]}, {33}, 130, .output = OUTPUT_CAP, .has_norm = true},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)

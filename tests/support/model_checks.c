@@ -74,6 +74,8 @@ void check_every_tiny_model(backend_opener *open, uint32_t prefill, uint32_t cou
             check_tiny_model(open, kind, quantized[kind][i], prefill, count, MAX_KL_QUANTIZED);
     }
     check_tiny_model(open, TINY_GPT2, "{\"_default\": \"awq-uint4-32\"}", prefill, count, MAX_KL_QUANTIZED);
+    check_tiny_model(open, TINY_TIED_LLAMA, "{\"*.0.*\": \"codebook\", \"*\": \"codebook-5-128-rot\"}", prefill, count,
+                     MAX_KL_QUANTIZED);
 }
 
 void check_recorded_logits(backend_opener *open, const char *name, const char *path, uint32_t prefill, uint32_t count,
@@ -106,6 +108,7 @@ void check_every_family_quantized(backend_opener *open, uint32_t prefill, uint32
     static const char *const rules[] = {
         "{\"_default\": \"awq-uint4-32\", \"*.1.*proj\": \"int8wo\"}",
         "{\"_default\": \"nf4\", \"*.0.*proj\": \"int4wo-64-hqq\"}",
+        "{\"_default\": \"codebook-3-128-rot\", \"*.0.*proj\": \"codebook\"}",
     };
     for (size_t i = 0; tiny_families[i]; i++) {
         const char *path = pack_tiny_family(tiny_families[i], rules[i % COUNT_OF(rules)]);

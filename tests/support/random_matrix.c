@@ -23,6 +23,12 @@ const encoding sample_encodings[] = {
     {CODES_UNIFORM, 3, SCALES_F32, .group = 128},
     {CODES_UNIFORM, 5, SCALES_NESTED, .group = 32},
     {CODES_UNIFORM, 7, SCALES_BF16_OFFSET, .group = 0},
+    {CODES_CODEBOOK, 4, SCALES_BF16_SHIFT, .group = 32},
+    {CODES_CODEBOOK, 5, SCALES_BF16_SHIFT, .group = 128, .rotated = true},
+    {CODES_CODEBOOK, 3, SCALES_BF16_SHIFT, .group = 64, .rotated = true},
+    {CODES_CODEBOOK, 2, SCALES_BF16_SHIFT, .group = 256},
+    {CODES_UNIFORM, 6, SCALES_BF16_SHIFT, .group = 128, .rotated = true},
+    {CODES_UNIFORM, 8, SCALES_BF16_SHIFT, .group = 160, .rotated = true},
     {0},
 };
 
@@ -58,7 +64,8 @@ static void append_panel(buffer *out, const matrix_layout *layout, float scale, 
     scale_kind scales = layout->encoding.scales;
     for (size_t i = 0; scales != SCALES_NONE && scales != SCALES_NESTED && i < (size_t)layout->groups * PANEL_ROWS;
          i++) {
-        append_float(out, scales == SCALES_F32 ? CODES_F32 : CODES_BF16, around(scale, random));
+        append_float(out, scales == SCALES_F32 ? CODES_F32 : CODES_BF16,
+                     around(scales == SCALES_BF16_SHIFT && i % 3 == 0 ? -scale : scale, random));
         if (scales == SCALES_BF16_OFFSET) append_float(out, CODES_BF16, 0.03F * random_normal(random));
     }
     while (scales == SCALES_NONE && out->size < start + layout->panel_bytes)
@@ -88,6 +95,7 @@ qfile *random_matrices(const char *path, const matrix_request *requests, size_t 
         const matrix_layout *layout = &tensors[i].layout;
         random_state random = {i};
         float scale = layout->encoding.codes == CODES_UNIFORM ? 0.4F / (float)(1 << layout->encoding.bits) : 0.2F;
+        if (layout->encoding.codes == CODES_CODEBOOK) scale /= CODEBOOK_REACH;
         buffer bytes = {0};
         append_prefix(&bytes, layout, scale, &random);
         for (uint32_t panel = 0; panel < layout->panels; panel++)

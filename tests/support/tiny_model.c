@@ -273,17 +273,23 @@ void tiny_prompt(int32_t tokens[TINY_PROMPT_TOKENS]) {
         tokens[i] = (i * i + 7 * i + 300) % TINY_VOCABULARY;
 }
 
-bool pack_with_options(const char *folder, const char *rules_json, const char *path, const pack_options *options,
-                       qerror *err) {
+bool pack_for_goal(const char *folder, const char *rules_json, pack_goal goal, const char *path,
+                   const pack_options *options, qerror *err) {
     cJSON *map = parse(rules_json);
     rule_set rules;
     packer job = {0};
-    bool ok = rules_from_json(&rules, map, err) && pack_plan(&job, folder, &rules, NULL, err) &&
+    bool ok = rules_from_json(&rules, map, err) &&
+              pack_plan(&job, folder, &(pack_request){&rules, .goal = goal}, err) &&
               pack_write(&job, path, options, err);
     pack_free(&job);
     rules_free(&rules);
     cJSON_Delete(map);
     return ok;
+}
+
+bool pack_with_options(const char *folder, const char *rules_json, const char *path, const pack_options *options,
+                       qerror *err) {
+    return pack_for_goal(folder, rules_json, (pack_goal){0}, path, options, err);
 }
 
 bool pack_with_rules(const char *folder, const char *rules_json, const char *path, qerror *err) {

@@ -66,6 +66,8 @@ void tiny_prompt(int32_t tokens[TINY_PROMPT_TOKENS]);
 /* Packs a folder, as qpack would with these rules. Without options, AWQ samples a few hundred tokens. */
 bool pack_with_options(const char *folder, const char *rules_json, const char *path, const pack_options *options,
                        qerror *err);
+bool pack_for_goal(const char *folder, const char *rules_json, pack_goal goal, const char *path,
+                   const pack_options *options, qerror *err);
 bool pack_with_rules(const char *folder, const char *rules_json, const char *path, qerror *err);
 
 /* Saves a tiny model in the scratch folder under its tiny_names entry, packs it, and returns the file's path. */

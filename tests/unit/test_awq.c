@@ -31,7 +31,7 @@ static input_stats stats_of(const float *rows, uint32_t channels) {
     input_stats stats = input_stats_make(channels);
     input_stats_add(&stats, math(), NULL, (norm_vectors){0}, rows, 1);
     input_stats_add(&stats, math(), NULL, (norm_vectors){0}, rows + channels, TOKENS - 1);
-    input_stats_finish(&stats, TOKENS);
+    input_stats_finish(&stats, math(), TOKENS);
     return stats;
 }
 

@@ -160,6 +160,15 @@ TEST(column_scales_are_refused_where_kernels_cannot_apply_them) {
     model_close(&packed);
 }
 
+TEST(matrices_that_share_an_input_must_agree_on_its_rotation) {
+    qerror err;
+    model packed;
+    const char *path = pack_tiny(TINY_LLAMA, "{\"*.0.mlp.*\": \"codebook-rot\"}");
+    path = with_decoder_edit(path, "layers.0.mlp.up_proj.weight", "layers.1.mlp.up_proj.weight");
+    assert_fails(model_open(&packed, path, &err), "both or neither must be rotated");
+    model_close(&packed);
+}
+
 static void expect_same_values(const source_tensor *original, const source_tensor *exported) {
     qerror err;
     assert_that(exported && shape_equals(&original->shape, &exported->shape), "%s", original->name);
@@ -213,6 +222,7 @@ int main(void) {
         cmocka_unit_test(every_flipped_bit_and_every_cut_is_noticed),
         cmocka_unit_test(a_newer_version_and_other_files_are_named),
         cmocka_unit_test(a_decoder_that_contradicts_its_tensors_is_refused),
+        cmocka_unit_test(matrices_that_share_an_input_must_agree_on_its_rotation),
         cmocka_unit_test(column_scales_are_refused_where_kernels_cannot_apply_them),
         cmocka_unit_test(an_unquantized_export_is_the_source_in_float32),
         cmocka_unit_test(a_failed_export_leaves_nothing),

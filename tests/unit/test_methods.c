@@ -2,6 +2,7 @@
  * tests/reference/test_methods.py. */
 #include "format/decode.h"
 #include "format/qfile.h"
+#include "quantize/codebook.h"
 #include "quantize/nf4.h"
 #include "tests/support/check.h"
 #include "tests/support/scratch.h"
@@ -13,9 +14,10 @@
 
 enum { ROWS = 300, COLUMNS = 450, WEIGHTS = ROWS * COLUMNS };
 
-static const char *const schemes[] = {"bf16",        "int8wo",        "int8wo-32",    "int4wo-32",
-                                      "int4wo-256",  "int4wo-64-hqq", "uintx-1-32",   "uintx-2-64-hqq",
-                                      "uintx-6-128", "nf4",           "nf4-32-single"};
+static const char *const schemes[] = {"bf16",           "int8wo",        "int8wo-32",     "int4wo-32",
+                                      "int4wo-256",     "int4wo-64-hqq", "uintx-1-32",    "uintx-2-64-hqq",
+                                      "uintx-6-128",    "nf4",           "nf4-32-single", "codebook",
+                                      "codebook-2-256", "codebook-5-64", "codebook-8-128"};
 
 static float weights[WEIGHTS], decoded[WEIGHTS];
 
@@ -23,6 +25,15 @@ static void fill_normal(uint64_t seed, float mean, float deviation) {
     random_state random = {seed};
     for (size_t i = 0; i < WEIGHTS; i++)
         weights[i] = mean + deviation * random_normal(&random);
+}
+
+/* With the tails that fill_normal() lacks. */
+static void fill_exactly_normal(uint64_t seed) {
+    random_state random = {seed};
+    for (size_t i = 0; i < WEIGHTS; i++) {
+        double radius = sqrt(-2 * log(1 - random_unit(&random)));
+        weights[i] = (float)(radius * cos(2 * M_PI * random_unit(&random)));
+    }
 }
 
 static bool pack_weights(const char *scheme_text, qerror *err) {
@@ -95,6 +106,30 @@ TEST(hqq_beats_rounding_to_nearest) {
     }
 }
 
+/* ggml's Q4_K leaves 0.0713 of such weights at the same 4.5 bits. */
+TEST(the_default_scheme_beats_q4_k_on_normal_weights) {
+    fill_exactly_normal(8);
+    assert_true(round_trip(DEFAULT_SCHEME) < 0.069);
+}
+
+TEST(each_codebook_leaves_the_error_that_searches_expect) {
+    fill_exactly_normal(9);
+    for (uint32_t bits = MIN_CODEBOOK_BITS; bits <= 8; bits++)
+        for (uint32_t group = 32; group <= 128; group *= 2) {
+            short_text name = scheme_name(scheme_codebook(bits, group));
+            double ratio = pow(round_trip(name.text), 2) / codebook_distortion(bits, group);
+            assert_that(ratio > 0.88 && ratio < 1.1, "%s: %g times that", name.text, ratio);
+        }
+}
+
+TEST(rotation_spreads_outliers_and_is_undone_by_decoding) {
+    fill_normal(10, 0, 1);
+    for (size_t i = 0; i < WEIGHTS; i += 97)
+        weights[i] *= 30;
+    assert_true(round_trip("int8wo-rot") < 0.5 * round_trip("int8wo"));
+    assert_true(round_trip("nf4-256-rot") < 0.9 * round_trip("nf4-256"));
+}
+
 TEST(the_error_does_not_depend_on_the_weights_scale) {
     for (size_t s = 0; s < COUNT_OF(schemes); s++) {
         if (strstr(schemes[s], "hqq")) continue;
@@ -112,7 +147,8 @@ TEST(zero_constant_and_denormal_groups_stay_finite_and_close) {
         fill_normal(5, 0, 0);
         assert_true(round_trip(schemes[s]) == 0);
         fill_normal(5, -0.1234F, 0);
-        assert_that(round_trip(schemes[s]) < 0.004, "%s, constant", schemes[s]);
+        /* A codebook's search sees weights on a raster of 2^-7, and has no free offset. */
+        assert_that(round_trip(schemes[s]) < (strstr(schemes[s], "codebook") ? 0x1p-7 : 0.004), "%s, constant", schemes[s]);
         fill_normal(5, 0, FLT_TRUE_MIN * 300);
         assert_that(round_trip(schemes[s]) < 1.1, "%s, denormal", schemes[s]);
 
@@ -164,6 +200,9 @@ int main(void) {
         cmocka_unit_test(no_weight_is_further_off_than_half_a_step),
         cmocka_unit_test(nf4_takes_the_nearest_level),
         cmocka_unit_test(hqq_beats_rounding_to_nearest),
+        cmocka_unit_test(the_default_scheme_beats_q4_k_on_normal_weights),
+        cmocka_unit_test(each_codebook_leaves_the_error_that_searches_expect),
+        cmocka_unit_test(rotation_spreads_outliers_and_is_undone_by_decoding),
         cmocka_unit_test(the_error_does_not_depend_on_the_weights_scale),
         cmocka_unit_test(zero_constant_and_denormal_groups_stay_finite_and_close),
         cmocka_unit_test(a_weight_beyond_its_scheme_is_an_error),

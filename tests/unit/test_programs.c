@@ -70,7 +70,7 @@ TEST(failures_are_one_message) {
 TEST(a_dry_run_writes_nothing_and_predicts_the_size) {
     run(0, "qpack chat dry.qm --dry-run");
     assert_contains(out.data, "model.layers.1.mlp.down_proj.weight");
-    assert_contains(errors.data, "int4wo-64-hqq");
+    assert_contains(errors.data, "codebook-4-32");
     run(0, "qpack chat dry.qm --dry-run --json");
     double predicted = number("file_bytes");
     assert_false(path_exists(scratch_path("dry.qm")));
@@ -131,7 +131,7 @@ TEST(a_base_models_chat_format_waits_for_a_request) {
     expect_one_message(1, "qrun plain.qm -p x --chat", "--chat needs a chat template, and plain.qm has none");
     qerror err;
     packer job;
-    assert_ok(pack_plan(&job, scratch_path("base"), &(rule_set){0}, NULL, &err) &&
+    assert_ok(pack_plan(&job, scratch_path("base"), &(pack_request){.rules = &(rule_set){0}}, &err) &&
               qwriter_add_json(&job.writer, SECTION_CHAT, cJSON_Parse("{\"template\": \"<b>\", \"on_request\": true}"),
                                &err) &&
               pack_write(&job, scratch_path("base.qm"), &(pack_options){0}, &err));

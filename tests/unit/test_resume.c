@@ -9,10 +9,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define RULES "{\"*\": \"awq-uint4-64\", \"*.0.mlp.up_proj\": \"nf4\"}"
+#define RULES "{\"*.0.mlp.up_proj\": \"nf4\", \"*_attn.*\": \"awq-uint4-64\", \"*_proj\": \"gptq-4\", " "\"*embed_tokens\": \"int4wo\"}"
 
 static long writes, fatal_write = -1;
 static int fatal_signal;
+static pack_goal goal;
 
 /* Takes the C library's place. The fatal write gets half way. */
 ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset) {
@@ -39,7 +40,7 @@ static int make_model(void **state) {
 static long pack(const char *rules, const pack_options *options) {
     qerror err;
     writes = 0;
-    assert_ok(pack_with_options(folder, rules, path, options, &err));
+    assert_ok(pack_for_goal(folder, rules, goal, path, options, &err));
     assert_false(path_exists(partial_path));
     return writes;
 }
@@ -85,6 +86,12 @@ TEST(a_killed_pack_resumes_to_the_same_bytes_from_each_source) {
     check_every_kill(&(pack_options){.calibration_tokens = 17 * TINY_CONTEXT + 5}, 9);
 }
 
+TEST(so_does_one_that_chooses_widths) {
+    goal = (pack_goal){GOAL_BITS, 6};
+    check_every_kill(&(pack_options){.save_activations = saved_path, .calibration_tokens = 100}, 3);
+    goal = (pack_goal){0};
+}
+
 TEST(ctrl_c_keeps_the_partial_file_once_it_is_worth_keeping) {
     const pack_options options = {text_path, .calibration_tokens = 100};
     long whole = pack(RULES, &options);
@@ -122,6 +129,7 @@ TEST(another_job_or_damage_starts_anew) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_killed_pack_resumes_to_the_same_bytes_from_each_source),
+        cmocka_unit_test(so_does_one_that_chooses_widths),
         cmocka_unit_test(ctrl_c_keeps_the_partial_file_once_it_is_worth_keeping),
         cmocka_unit_test(another_job_or_damage_starts_anew),
     };

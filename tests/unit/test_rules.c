@@ -143,10 +143,19 @@ TEST(mistakes_are_errors_that_suggest_the_nearest_name) {
 }
 
 TEST(each_scheme_has_one_name) {
-    static const char *const names[][2] = {
-        {"int4wo", "int4wo-128"},       {"int4wo-hqq", "int4wo-128-hqq"},        {"nf4-64", "nf4"},
-        {"uintx-4-32", "int4wo-32"},    {"nf4-256-single", "nf4-256-single"},    {"uintx-3-256-hqq", "uintx-3-256-hqq"},
-        {"awq-uint4", "awq-uint4-128"}, {"awq-uint3-64-hqq", "awq-uint3-64-hqq"}};
+    static const char *const names[][2] = {{"int4wo", "int4wo-128"},
+                                           {"int4wo-hqq", "int4wo-128-hqq"},
+                                           {"nf4-64", "nf4"},
+                                           {"uintx-4-32", "int4wo-32"},
+                                           {"nf4-256-single", "nf4-256-single"},
+                                           {"uintx-3-256-hqq", "uintx-3-256-hqq"},
+                                           {"awq-uint4", "awq-uint4-128"},
+                                           {"codebook", "codebook-4-32"},
+                                           {"codebook-rot", "codebook-4-32-rot"},
+                                           {"gptq-3", "gptq-3-128"},
+                                           {"gptq-codebook-8-256-rot", "gptq-codebook-8-256-rot"},
+                                           {"uintx-4-64-hqq-rot", "int4wo-64-hqq-rot"},
+                                           {"awq-uint3-64-hqq", "awq-uint3-64-hqq"}};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         qerror err;
         scheme parsed;

@@ -99,11 +99,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
     return CUBLAS_STATUS_SUCCESS;
 }
 
-void *standin_dlopen(const char *name, int) {
-    return standin_settings.has_cublas && strcmp(name, "libcublas.so.13") == 0 ? &standin_settings : nullptr;
-}
-
-void *standin_dlsym(void *, const char *name) {
+static void *find_function(const char *name) {
 #define EXPORT(function) \
     if (strcmp(name, #function) == 0) return reinterpret_cast<void *>(function)
     EXPORT(cublasCreate_v2);
@@ -112,4 +108,15 @@ void *standin_dlsym(void *, const char *name) {
     EXPORT(cublasGetStatusString);
     EXPORT(cublasGemmEx);
     return nullptr;
+}
+
+bool standin_library_load(const char *file_name, const library_function *functions, size_t count, qerror *err) {
+    if (!standin_settings.has_cublas || strcmp(file_name, "libcublas.so.13") != 0)
+        return fail(err, "%s could not be loaded", file_name);
+    for (size_t i = 0; i < count; i++) {
+        void *function = find_function(functions[i].name);
+        if (!function) return fail(err, "%s lacks %s", file_name, functions[i].name);
+        memcpy(functions[i].pointer, &function, sizeof function);
+    }
+    return true;
 }

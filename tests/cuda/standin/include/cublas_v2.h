@@ -1,4 +1,4 @@
-/* The part of cuBLAS that the back end uses. It is reached through dlopen() and dlsym(), which are redirected here. */
+/* The part of cuBLAS that the back end uses. It is reached through library_load(), which is redirected here. */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -32,10 +32,10 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
                             const void *b, cudaDataType b_type, int b_stride, const void *beta, void *c,
                             cudaDataType c_type, int c_stride, cublasComputeType_t compute, cublasGemmAlgo_t algorithm);
 
-void *standin_dlopen(const char *name, int flags);
-void *standin_dlsym(void *library, const char *name);
-#define dlopen standin_dlopen
-#define dlsym standin_dlsym
+#include "common/library.h"
+
+bool standin_library_load(const char *file_name, const library_function *functions, size_t count, qerror *err);
+#define library_load standin_library_load
 
 #ifdef __cplusplus
 }

@@ -1,4 +1,4 @@
-#include "quantize/awq_plan.h"
+#include "quantize/shared_input.h"
 
 #include "runtime/forward.h"
 
@@ -6,13 +6,13 @@ static bool is_quantized(const qtensor *matrix) {
     return !encoding_is_float(matrix->layout.encoding);
 }
 
-module awq_reader(const awq_input *input, uint32_t index) {
+module input_reader(const shared_input *input, uint32_t index) {
     if (index < input->direct_count) return input->direct[index];
     uint32_t among_experts = index - input->direct_count, parts = input->experts->in.count;
     return input->experts[among_experts / parts].in.parts[among_experts % parts];
 }
 
-static void add_readers(awq_input *input, const linear_stack *stack) {
+static void add_readers(shared_input *input, const linear_stack *stack) {
     for (uint32_t i = 0; i < stack->count; i++) {
         input->channels = stack->parts[i].weight->layout.columns;
         input->direct[input->direct_count++] = stack->parts[i];
@@ -21,7 +21,7 @@ static void add_readers(awq_input *input, const linear_stack *stack) {
 }
 
 /* The last rows of the stack before, where dividing one of them divides the channels that it makes and nothing else. */
-static void produce_from(const linear_stack *before, uint32_t run, uint32_t copies, awq_input *input) {
+static void produce_from(const linear_stack *before, uint32_t run, uint32_t copies, shared_input *input) {
     module last = before->parts[before->count - 1];
     if (!is_quantized(last.weight)) return; /* floats would have to be rounded again */
     input->producer = last;
@@ -31,17 +31,17 @@ static void produce_from(const linear_stack *before, uint32_t run, uint32_t copi
 }
 
 static void connect_second_half(const decoder_shape *shape, const linear_stack *first, const linear_stack *second,
-                                awq_input *input) {
+                                shared_input *input) {
     add_readers(input, second);
     if (first->count && (shape->gated_mlp || shape->activation == ACTIVATION_RELU)) produce_from(first, 1, 1, input);
 }
 
-static void connect_stage(const decoder_stage *stage, awq_input *input) {
+static void connect_stage(const decoder_stage *stage, shared_input *input) {
     add_readers(input, &stage->linear);
     input->producer = stage->norm;
 }
 
-static void connect(const decoder_shape *shape, const decoder_layer *layer, uint32_t index, awq_input *input) {
+static void connect(const decoder_shape *shape, const decoder_layer *layer, uint32_t index, shared_input *input) {
     const decoder_stage *stages = layer->stages;
     const expert_mixture *mixture = &layer->mixture;
     if (index >= FIRST_EXPERT_INPUT) {
@@ -59,10 +59,13 @@ static void connect(const decoder_shape *shape, const decoder_layer *layer, uint
     input->reader_count += mixture->count * mixture->experts->in.count;
 }
 
-static void find_home(const inventory *stock, awq_input *input) {
+static void find_home(const inventory *stock, shared_input *input) {
     for (uint32_t i = 0; i < input->reader_count; i++) {
-        const qtensor *reader = awq_reader(input, i).weight;
-        input->uses_awq |= stock->items[inventory_index(stock, reader)].scheme.awq;
+        const qtensor *reader = input_reader(input, i).weight;
+        scheme chosen = stock->items[inventory_index(stock, reader)].scheme;
+        input->uses_awq |= chosen.awq;
+        input->uses_gptq |= chosen.gptq;
+        input->has_open_scheme |= chosen.is_open;
         input->powers_of_two |= !is_quantized(reader);
     }
     if (!input->uses_awq || input->direct[0].weight == stock->network.token_embedding) return;
@@ -71,14 +74,14 @@ static void find_home(const inventory *stock, awq_input *input) {
                                              : SCALES_UNUSED;
 }
 
-uint32_t awq_input_count(const inventory *stock, uint32_t layer) {
+uint32_t layer_input_count(const inventory *stock, uint32_t layer) {
     const decoder *network = &stock->network;
     return layer < network->shape.layers ? FIRST_EXPERT_INPUT + network->layers[layer].mixture.count : 1;
 }
 
-awq_input awq_layer_input(const inventory *stock, uint32_t layer, uint32_t index) {
+shared_input layer_input(const inventory *stock, uint32_t layer, uint32_t index) {
     const decoder *network = &stock->network;
-    awq_input input = {.run = 1, .copies = 1};
+    shared_input input = {.run = 1, .copies = 1};
     if (layer < network->shape.layers)
         connect(&network->shape, &network->layers[layer], index, &input);
     else
@@ -87,8 +90,8 @@ awq_input awq_layer_input(const inventory *stock, uint32_t layer, uint32_t index
     return input;
 }
 
-awq_input awq_lone_input(const inventory *stock, size_t index, uint32_t slice) {
-    awq_input input = {.run = 1, .copies = 1};
+shared_input lone_input(const inventory *stock, size_t index, uint32_t slice) {
+    shared_input input = {.run = 1, .copies = 1};
     add_readers(&input, &(linear_stack){1, {{&stock->tensors[index], NULL, slice}}});
     find_home(stock, &input);
     return input;
@@ -101,7 +104,7 @@ static bool widen_vector(inventory *stock, const qtensor *folded, qerror *err) {
     return tensor_measure(vector, err);
 }
 
-static bool make_room(inventory *stock, awq_input input, qerror *err) {
+static bool make_room(inventory *stock, shared_input input, qerror *err) {
     if (input.home == SCALES_UNUSED) return true;
     if (input.home == SCALES_IN_PRODUCER)
         return widen_vector(stock, input.producer.weight, err) && widen_vector(stock, input.producer.bias, err);
@@ -113,16 +116,10 @@ static bool make_room(inventory *stock, awq_input input, qerror *err) {
 }
 
 bool awq_plan_storage(inventory *stock, qerror *err) {
-    for (uint32_t layer = 0; layer < awq_layer_count(stock); layer++)
-        for (uint32_t i = 0; i < awq_input_count(stock, layer); i++)
-            if (!make_room(stock, awq_layer_input(stock, layer, i), err)) return false;
+    for (uint32_t layer = 0; layer < layers_and_head(stock); layer++)
+        for (uint32_t i = 0; i < layer_input_count(stock, layer); i++)
+            if (!make_room(stock, layer_input(stock, layer, i), err)) return false;
     for (size_t i = stock->network_count; i < stock->count; i++)
-        if (!make_room(stock, awq_lone_input(stock, i, 0), err)) return false;
+        if (!make_room(stock, lone_input(stock, i, 0), err)) return false;
     return true;
-}
-
-bool awq_is_used(const inventory *stock) {
-    for (size_t i = 0; i < stock->count; i++)
-        if (stock->items[i].scheme.awq) return true;
-    return false;
 }

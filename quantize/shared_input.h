@@ -1,4 +1,5 @@
-/* Which matrices share an input, and where the inverse of that input's AWQ scales can go. From headers alone. */
+/* Which matrices share an input, what they ask of it, and where the inverse of that input's AWQ scales can go. From
+ * headers alone. */
 #pragma once
 
 #include "quantize/inventory.h"
@@ -17,7 +18,7 @@ typedef struct {
     module direct[2 * MAX_LINEAR_PARTS];
     const expert *experts;
 
-    bool uses_awq;
+    bool uses_awq, uses_gptq, has_open_scheme; /* each of any reader */
     scale_home home;
     bool powers_of_two; /* a reader is stored as floats, which only such scales leave exact */
 
@@ -25,28 +26,26 @@ typedef struct {
      * query heads. */
     module producer;
     uint32_t first_row, run, copies;
-} awq_input;
+} shared_input;
 
-module awq_reader(const awq_input *input, uint32_t index);
+module input_reader(const shared_input *input, uint32_t index);
 
 /* The network's layers and its head; 0 without a network. */
-static inline uint32_t awq_layer_count(const inventory *stock) {
+static inline uint32_t layers_and_head(const inventory *stock) {
     return stock->is_runnable ? stock->network.shape.layers + 1 : 0;
 }
 
 /* A layer's inputs are numbered as runtime/forward.h does it. The head has one. */
-uint32_t awq_input_count(const inventory *stock, uint32_t layer);
-awq_input awq_layer_input(const inventory *stock, uint32_t layer, uint32_t index);
+uint32_t layer_input_count(const inventory *stock, uint32_t layer);
+shared_input layer_input(const inventory *stock, uint32_t layer, uint32_t index);
 
 /* The input of a matrix outside the network, where nothing is known of what makes it or shares it. */
-awq_input awq_lone_input(const inventory *stock, size_t index, uint32_t slice);
+shared_input lone_input(const inventory *stock, size_t index, uint32_t slice);
 
 /* Counted from `first_row`. */
-static inline size_t awq_row_of_channel(const awq_input *input, size_t channel) {
+static inline size_t awq_row_of_channel(const shared_input *input, size_t channel) {
     return channel / input->run / input->copies * input->run + channel % input->run;
 }
 
 /* After plan_schemes(): makes room for column scales, and widens to F32 the vectors that scales are folded into. */
 bool awq_plan_storage(inventory *stock, qerror *err);
-
-bool awq_is_used(const inventory *stock);
