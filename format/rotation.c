@@ -10,12 +10,12 @@
 #define SIGNS_16(first) SIGNS_4(first), SIGNS_4((first) + 4), SIGNS_4((first) + 8), SIGNS_4((first) + 12)
 #define SIGNS_64(first) SIGNS_16(first), SIGNS_16((first) + 16), SIGNS_16((first) + 32), SIGNS_16((first) + 48)
 
-static const float signs[ROTATION_COLUMNS] = {SIGNS_64(0), SIGNS_64(64)};
+const float rotation_signs[ROTATION_COLUMNS] = {SIGNS_64(0), SIGNS_64(64)};
 
 ALWAYS_INLINE void flip(float *values, size_t first, size_t size) {
 #pragma omp simd
     for (size_t i = 0; i < size; i++)
-        values[i] *= signs[first + i];
+        values[i] *= rotation_signs[first + i];
 }
 
 /* Each round pairs neighbours, and writes the sums before the differences. That brings the next round's partners side

@@ -33,7 +33,7 @@ static uint64_t staging_offset(const calibrated_pack *self) {
 }
 
 static bool must_sample(const calibrated_pack *self) {
-    return self->inputs.samples && self->state.done.sampled_tokens < self->inputs.tokens.count;
+    return self->state.done.sampled_tokens < self->inputs.sampled;
 }
 
 static progress *shown(const calibrated_pack *self, progress *bar) {
@@ -50,7 +50,7 @@ static void plan_journal(calibrated_pack *self) {
     milestones_init(&self->state, self->job, &facts, staged_bytes);
     buffer_free(&facts);
     self->packing.gaps = self->state.gaps;
-    if (self->inputs.samples) journal_track(&self->state.log, tokens->ids, tokens->count * sizeof *tokens->ids);
+    if (self->inputs.sampled) journal_track(&self->state.log, tokens->ids, self->inputs.sampled * sizeof *tokens->ids);
     journal_track(&self->state.log, self->inputs.calibrator.source.hidden,
                   tokens->count * self->stock->network.shape.width * sizeof(float));
 }
@@ -71,7 +71,7 @@ static void announce_resumption(const calibrated_pack *self) {
         fprintf(stderr, "resuming after the choice of widths\n");
     else
         fprintf(stderr, "resuming after %" PRIu64 " of %zu sampled tokens\n", done->sampled_tokens,
-                self->inputs.tokens.count);
+                self->inputs.sampled);
 }
 
 static bool open_outputs(calibrated_pack *self, const char *path, qerror *err) {

@@ -43,16 +43,28 @@ static bool check_memory(const input_source *self, token_runs runs, uint64_t sta
     return headroom_check(bytes, "calibration", "free some, or lower --calib-tokens", err);
 }
 
+/* Widths and feedback that are fitted to one kind of text do worse on others, so a search takes half of its tokens from
+ * the model itself. */
+static size_t tokens_to_sample(const input_source *self, uint32_t length) {
+    size_t wanted = self->options->calibration_tokens;
+    bool searches = pack_chooses_widths(self->job);
+    if (self->options->calibration_text) return searches ? wanted / 2 / length * length : 0;
+    return searches || self->measured_layers ? wanted : 0;
+}
+
 static bool read_tokens(input_source *self, uint32_t length, qerror *err) {
     const char *path = self->options->calibration_text;
-    size_t wanted = self->options->calibration_tokens;
-    if (!path) {
-        if (self->samples) self->tokens = (token_list){must_alloc(wanted, sizeof(int32_t)), wanted, wanted};
-        return true;
-    }
-    return calibration_text_read(path, &self->job->tools, wanted, length, &self->tokens, err) &&
-           (forward_check_tokens(&self->job->stock.network.shape, self->tokens.ids, self->tokens.count, err) ||
-            fail_in(err, "%s", path));
+    token_list text = {0};
+    self->sampled = tokens_to_sample(self, length);
+    bool ok = !path || (calibration_text_read(path, &self->job->tools,
+                                              self->options->calibration_tokens - self->sampled, length, &text, err) &&
+                        (forward_check_tokens(&self->job->stock.network.shape, text.ids, text.count, err) ||
+                         fail_in(err, "%s", path)));
+    size_t count = self->sampled + text.count;
+    self->tokens = (token_list){must_alloc(count, sizeof *text.ids), count, count};
+    if (text.count) memcpy(self->tokens.ids + self->sampled, text.ids, text.count * sizeof *text.ids);
+    token_list_free(&text);
+    return ok;
 }
 
 bool input_source_open(input_source *self, const packer *job, const pack_options *options, const host_math *math,
@@ -65,9 +77,9 @@ bool input_source_open(input_source *self, const packer *job, const pack_options
                     "docs/calibration.md shows",
                     job->source.folder, checkpoint_architecture(&job->source));
     uint64_t stats_bytes = plan_measurements(self);
-    self->samples = !options->calibration_text && (self->measured_layers || pack_chooses_widths(job));
+    bool samples = !options->calibration_text || pack_chooses_widths(job);
     uint32_t length =
-        MIN_OF(self->samples ? SAMPLED_SEQUENCE_TOKENS : TEXT_SEQUENCE_TOKENS, job->stock.network.shape.context);
+        MIN_OF(samples ? SAMPLED_SEQUENCE_TOKENS : TEXT_SEQUENCE_TOKENS, job->stock.network.shape.context);
     if (!read_tokens(self, length, err)) return false;
     const token_runs runs = {self->tokens.ids, self->tokens.count, length};
     return check_memory(self, runs, stats_bytes, err) &&
@@ -85,7 +97,7 @@ uint64_t input_source_tokens(const input_source *self) {
 }
 
 void input_source_identify(const input_source *self, buffer *facts) {
-    buffer_printf(facts, "%d %zu", self->samples, self->tokens.count);
+    buffer_printf(facts, "%zu %zu", self->sampled, self->tokens.count);
     if (self->options->calibration_text)
         buffer_append(facts, self->tokens.ids, self->tokens.count * sizeof *self->tokens.ids);
     if (self->options->activations) input_append_stamp(&self->given.file, facts);
@@ -96,7 +108,7 @@ sample_order input_source_sample_order(const input_source *self) {
     uint32_t vocabulary = self->job->stock.network.shape.vocabulary;
     int32_t bos = words && (uint32_t)tokenizer_bos(words) < vocabulary ? tokenizer_bos(words) : -1;
     return (sample_order){self->tokens.ids,
-                          self->tokens.count,
+                          self->sampled,
                           self->calibrator.runs.length,
                           words ? MIN_OF(tokenizer_size(words), vocabulary) : vocabulary,
                           bos,

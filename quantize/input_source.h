@@ -16,7 +16,7 @@ typedef struct {
     input_purpose purpose;
     activations_file given;
     token_list tokens;
-    bool samples;             /* a self_sampler must then fill in the tokens */
+    size_t sampled;           /* a self_sampler must fill in this many of them, the first ones */
     uint32_t measured_layers; /* that the calibrator must run; the head counts as one */
     calibrator calibrator;
 } input_source;

@@ -39,16 +39,16 @@ bool pack_plan(packer *job, const char *location, const pack_request *request, q
         !choose_schemes(stock, request, err) ||
         !metadata_add(&job->writer, &job->source, stock, &job->tools, &job->limitation, err))
         return false;
-    if (job->goal.kind == GOAL_SQNR) return true; /* where AWQ's scales can go depends on what stays in floats */
+    if (job->goal.kind == GOAL_SQNR && plan_uses_awq(stock))
+        return fail(
+            err, "--min-sqnr: AWQ rescales other layers, which would change their errors; give its rules gptq instead");
     return awq_plan_storage(stock, err) &&
-           (job->goal.kind == NO_GOAL ||
+           (job->goal.kind == NO_GOAL || job->goal.kind == GOAL_SQNR ||
             (size_budget_find(job, err) && widths_choose(stock, NULL, job->data_budget, err)));
 }
 
 bool pack_estimate(packer *job, qerror *err) {
-    inventory *stock = &job->stock;
-    return (job->goal.kind != GOAL_SQNR ||
-            (sqnr_guess_schemes(stock, job->goal.value, err) && awq_plan_storage(stock, err))) &&
+    return (job->goal.kind != GOAL_SQNR || sqnr_guess_schemes(&job->stock, job->goal.value, err)) &&
            size_budget_estimate(job, &job->file_bytes, err);
 }
 
@@ -113,8 +113,7 @@ static bool add_if_any(qwriter *writer, const char *name, const cJSON *section, 
 
 static bool write_tensors(packer *job, const char *path, const pack_options *options, bool calibrates, qerror *err) {
     inventory *stock = &job->stock;
-    if (job->goal.kind == GOAL_SQNR && !(sqnr_choose_schemes(job, options, err) && awq_plan_storage(stock, err)))
-        return false;
+    if (job->goal.kind == GOAL_SQNR && !sqnr_choose_schemes(job, options, err)) return false;
     place_tensors(stock->tensors, stock->count);
     return calibrates ? calibrated_write(job, path, options, err)
                       : write_without_calibration(job, path, options->show_progress, err);

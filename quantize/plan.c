@@ -175,6 +175,10 @@ static bool any_scheme(const inventory *stock, bool (*is_wanted)(scheme)) {
     return false;
 }
 
+static bool uses_awq(scheme chosen) {
+    return chosen.awq;
+}
+
 static bool uses_gptq(scheme chosen) {
     return chosen.gptq;
 }
@@ -187,8 +191,8 @@ static bool is_rotated(scheme chosen) {
     return chosen.encoding.rotated;
 }
 
-bool plan_is_calibrated(const inventory *stock) {
-    return any_scheme(stock, scheme_is_calibrated);
+bool plan_uses_awq(const inventory *stock) {
+    return any_scheme(stock, uses_awq);
 }
 
 bool plan_uses_gptq(const inventory *stock) {

@@ -19,10 +19,14 @@ bool plan_settle_rotation(inventory *stock, qerror *err);
 bool plan_resize(inventory *stock, size_t index, scheme resized, qerror *err);
 
 /* Each is true if it holds for any item. */
-bool plan_is_calibrated(const inventory *stock);
+bool plan_uses_awq(const inventory *stock);
 bool plan_uses_gptq(const inventory *stock);
 bool plan_is_open(const inventory *stock);
 bool plan_is_rotated(const inventory *stock);
+
+static inline bool plan_is_calibrated(const inventory *stock) {
+    return plan_uses_awq(stock) || plan_uses_gptq(stock);
+}
 
 /* Every module that could be quantized, with its scheme: a rules file that reproduces the plan. */
 cJSON *plan_to_map(const inventory *stock);

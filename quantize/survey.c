@@ -9,7 +9,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SEQUENCE_TOKENS = 256, MAX_SEQUENCES = 4 }; /* more tokens do not make the choice of widths better */
+enum {
+    SEQUENCE_TOKENS = 256,
+    MAX_SEQUENCES = 4,
+    MIN_CENTRED_TOKENS = 16
+}; /* more tokens do not make the choice of widths better */
 
 /* For each channel of a matrix's input, sums over the tokens: of its square, and of that times the token's concern. */
 typedef struct {
@@ -66,23 +70,34 @@ static float *state_at(const survey *self, uint32_t layer, size_t sequence) {
     return self->states + (layer * self->sequences + sequence) * sequence_floats(self);
 }
 
+static bool has_feedback(const survey *self, size_t index) {
+    return self->stock->items[index].scheme.gptq;
+}
+
 static void see_matrix(void *context, const qtensor *matrix, const float *inputs, const float *concerns,
                        uint32_t count) {
     survey *self = context;
     size_t columns = matrix->layout.columns;
-    channel_sums *sums = &self->sums[inventory_index(&self->source.floats, matrix)];
+    size_t index = inventory_index(&self->source.floats, matrix);
+    channel_sums *sums = &self->sums[index];
     if (!sums->variances)
         *sums = (channel_sums){must_alloc(columns, sizeof(float)), must_alloc(columns, sizeof(double))};
+    float *means = must_alloc(columns, sizeof *means); /* feedback cancels what an error does to these */
+    for (size_t t = 0; count >= MIN_CENTRED_TOKENS && has_feedback(self, index) && t < count; t++)
+        for (size_t i = 0; i < columns; i++)
+            means[i] += inputs[t * columns + i] / (float)count;
     for (size_t t = 0; t < count; t++, inputs += columns)
         for (size_t i = 0; i < columns; i++) {
-            sums->variances[i] += inputs[i] * inputs[i];
-            sums->exposures[i] += (double)concerns[t] * inputs[i] * inputs[i];
+            float square = (inputs[i] - means[i]) * (inputs[i] - means[i]);
+            sums->variances[i] += square;
+            sums->exposures[i] += (double)concerns[t] * square;
         }
+    free(means);
 }
 
 /* Plain rounding puts the same error on each channel. Feedback moves it, within a rotated block, so that it falls in
  * inverse proportion to the channel's variance and its geometric mean stays. */
-static double total_exposure(channel_sums sums, size_t columns, bool has_feedback) {
+static double total_exposure(channel_sums sums, size_t columns, bool is_moved) {
     double total = 0;
     damp_variances(sums.variances, columns);
     for (size_t first = 0; first < columns; first += ROTATION_COLUMNS) {
@@ -92,7 +107,7 @@ static double total_exposure(channel_sums sums, size_t columns, bool has_feedbac
             logs += logf(sums.variances[i]);
         double usual = exp(logs / (double)(end - first));
         for (size_t i = first; i < end; i++)
-            total += sums.exposures[i] * (has_feedback ? usual / sums.variances[i] : 1);
+            total += sums.exposures[i] * (is_moved ? usual / sums.variances[i] : 1);
     }
     return total;
 }

@@ -1,5 +1,4 @@
 /* Compiled once for each instruction set, with SIMD_HEADER naming its simd_<isa>.h. */
-#include "format/rotation.h"
 #include "runtime/cpu/attention_tmpl.h"
 #include "runtime/cpu/floats_tmpl.h"
 #include "runtime/cpu/integers_tmpl.h"
@@ -18,7 +17,7 @@ static void prepare(const decoder_shape *shape, const projection *what, const fl
         for (size_t i = 0; i < columns; i++)
             values[i] *= input->column_scales[i];
     }
-    if (input->rotates) rotate_row(values, columns);
+    if (input->rotates) rotate_input(values, columns);
     memset(values + columns, 0, (ROUND_UP(columns, BLOCK_COLUMNS) - columns) * sizeof *values);
     round_to_terms(input, token, DIV_UP(columns, BLOCK_COLUMNS));
 }

@@ -1,6 +1,7 @@
 /* Kernels that work along one token's row: norms, activation functions, softmax. */
 #pragma once
 
+#include "format/rotation.h"
 #include "runtime/cpu/common_tmpl.h"
 
 #include <math.h>
@@ -26,6 +27,41 @@ static void normalize(const decoder_shape *shape, norm_vectors norm, const float
 #pragma omp simd
     for (size_t i = 0; i < columns; i++)
         out[i] += bias[i];
+}
+
+/* One block of rotate_row(), held in registers, with all the gains applied at once. */
+ALWAYS_INLINE void rotate_block(float *values, size_t size) {
+    vf parts[ROTATION_COLUMNS / LANES];
+    UNROLLED for (size_t i = 0; i < size / LANES; i++) {
+        parts[i] = vf_load(values + i * LANES) * vf_load(rotation_signs + i * LANES);
+        UNROLLED for (int distance = LANES / 2; distance; distance /= 2) {
+            vf signs;
+            UNROLLED for (int lane = 0; lane < LANES; lane++) {
+                signs[lane] = lane & distance ? -1 : 1;
+            }
+            parts[i] = vf_fma(parts[i], signs, vf_swap(parts[i], distance));
+        }
+    }
+    UNROLLED for (size_t distance = size / LANES / 2; distance; distance /= 2) {
+        UNROLLED for (size_t pair = 0; pair < size / LANES / 2; pair++) {
+            size_t i = pair / distance * 2 * distance + pair % distance;
+            vf a = parts[i], b = parts[i + distance];
+            parts[i] = a + b;
+            parts[i + distance] = a - b;
+        }
+    }
+    UNROLLED for (size_t i = 0; i < size / LANES; i++) {
+        vf_store(values + i * LANES, parts[i] * (1 / sqrtf((float)size)));
+    }
+}
+
+static void rotate_input(float *values, size_t columns) {
+    for (; columns >= ROTATION_COLUMNS; columns -= ROTATION_COLUMNS, values += ROTATION_COLUMNS)
+        rotate_block(values, ROTATION_COLUMNS);
+    if (columns == ROTATION_COLUMNS / 2)
+        rotate_block(values, ROTATION_COLUMNS / 2);
+    else if (columns)
+        rotate_row(values, columns);
 }
 
 ALWAYS_INLINE vf activated(activation function, vf x) {

@@ -21,10 +21,10 @@ from real_inputs import ALL_MODELS, WIKI_TEST, WIKI_TRAIN, real_model, write_man
 
 RIVALS = [("Q4_K_M", True), ("IQ4_XS", True), ("IQ3_S", True), ("Q4_K_M", False)]
 STEPS = ["int4wo-128-hqq", "codebook-4-64", "codebook-4-64-rot", "gptq-codebook-4-64", "gptq-codebook-4-64-rot"]
-EFFORTS = {  # characters of calibration text, the most tokens that qpack takes of it, chunks that are scored
-    "smollm2": (140_000, 8192, 16),
-    "gpt2": (140_000, 8192, 16),
-    "smollm3": (38_000, 4096, 4),
+EFFORTS = {  # characters of calibration text, and chunks that are scored
+    "smollm2": (140_000, 16),
+    "gpt2": (140_000, 16),
+    "smollm3": (38_000, 4),
 }
 KL_TITLES = ["WikiText-2", "Python reference"]
 
@@ -35,7 +35,7 @@ class Contest:
     def __init__(self, options, name):
         self.programs, self.reuses = Programs(options.build / "bin"), options.reuse
         self.title, self.source = ALL_MODELS[name].split("/")[1], real_model(name)
-        characters, self.tokens, self.chunks = EFFORTS[name]
+        characters, self.chunks = EFFORTS[name]
         self.folder = options.work / name
         self.folder.mkdir(parents=True, exist_ok=True)
         self.texts = [options.data / WIKI_TEST, write_manual(options.work / "manual.txt")]
@@ -55,7 +55,7 @@ class Contest:
         if not (floats := self.folder / "floats.qm").exists():
             self.pack("floats", "-q", "none")
         text = ["--calib", self.calibration] if calibrated else []
-        path, seconds = self.pack(label, *flags, *text, "--calib-tokens", self.tokens)
+        path, seconds = self.pack(label, *flags, *text)
         scoring = ["--chunks", self.chunks, "--reference", floats]
         kls = [self.programs.json("qrun", path, "--perplexity", text, *scoring)["mean_kl"] for text in self.texts]
         result = {"bytes": path.stat().st_size, "seconds": seconds, "kls": kls}
@@ -109,7 +109,9 @@ class Contest:
         files = {"base": self.pack("int4wo", "-q", "int4wo-128")[0], "default": self.pack("default")[0]}
         files |= {f"`--size` of {kind}": self.folder / f"{kind}-imatrix.qm" for kind, _ in RIVALS[:3]}
         flags = ["--prefill", 256, "--decode", 32, "--num-samples", 1, "--device", "cpu"]
-        turns = Turns(3, **{label: lambda path=path: self.programs.bench(path, *flags) for label, path in files.items()})
+        turns = Turns(
+            3, **{label: lambda path=path: self.programs.bench(path, *flags) for label, path in files.items()}
+        )
         for label in list(files)[1:]:
             shares = [
                 turns.median(lambda one, label=label, key=key: one[label][key] / one["base"][key])
@@ -119,7 +121,10 @@ class Contest:
 
 
 PARTS = {
-    "sizes": (Contest.compare_sizes, ["Against", "MB", *(c for t in KL_TITLES for c in (t, "Ours", "Ratio")), "Pack, s"]),
+    "sizes": (
+        Contest.compare_sizes,
+        ["Against", "MB", *(c for t in KL_TITLES for c in (t, "Ours", "Ratio")), "Pack, s"],
+    ),
     "steps": (Contest.compare_steps, ["Scheme", "MB", *KL_TITLES]),
     "default": (Contest.compare_default, ["Weight error over Q4_K's", "Packing, s", "llama-quantize, s", "Ratio"]),
     "speeds": (Contest.compare_speeds, ["File", "Decoding, of int4wo-128's bytes/s", "Prefill, of its tokens/s"]),

@@ -73,6 +73,14 @@ TEST(the_map_repeats_a_search_and_threads_do_not_change_it) {
     run(0, "qinfo x.qm --map > map.json && qpack llama y.qm --map map.json" QUICKLY " && cmp x.qm y.qm");
 }
 
+TEST(a_search_adds_the_models_own_text_to_the_users) {
+    write_text(scratch_path("short.txt"), "Twenty letters long.");
+    run(0, "qpack llama x.qm -q gptq-4 --calib short.txt" QUICKLY);
+    double of_text = json_member(json_member(result, "calibration"), "tokens")->valuedouble;
+    run(0, "qpack llama x.qm --bits 6 --calib short.txt" QUICKLY);
+    assert_true(json_member(json_member(result, "calibration"), "tokens")->valuedouble == of_text + TINY_CONTEXT);
+}
+
 TEST(rules_win_over_a_search) {
     write_text(scratch_path("rules.json"),
                "{\"*.0.*k_proj\": null, \"*.1.*down_proj\": \"awq-uint4\", \"lm_head\": \"nf4\"}");
@@ -83,6 +91,7 @@ TEST(rules_win_over_a_search) {
     assert_string_equal(scheme_of("lm_head"), "nf4");
     assert_true(text_ends_with(scheme_of(LAYER_0 "self_attn.q_proj"), "-128")); /* it shares the keys' input */
     assert_true(text_ends_with(scheme_of(LAYER_0 "mlp.up_proj"), "-128-rot"));
+    expect_one_message(1, "qpack llama x.qm --min-sqnr 20 --map rules.json", "AWQ rescales other layers");
     write_text(scratch_path("rules.json"), "{\"_default\": \"int8wo\"}");
     expect_one_message(1, "qpack llama x.qm --bits 5 --map rules.json", "the smallest possible is");
 }
@@ -179,6 +188,7 @@ int main(void) {
         cmocka_unit_test(a_file_fills_its_size_and_never_exceeds_it),
         cmocka_unit_test(every_family_fits_its_smallest_size_and_its_bits),
         cmocka_unit_test(the_map_repeats_a_search_and_threads_do_not_change_it),
+        cmocka_unit_test(a_search_adds_the_models_own_text_to_the_users),
         cmocka_unit_test(rules_win_over_a_search),
         cmocka_unit_test(a_model_that_cannot_run_still_gets_its_size),
         cmocka_unit_test(a_dry_run_guesses_and_writes_nothing),

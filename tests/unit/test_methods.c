@@ -148,7 +148,8 @@ TEST(zero_constant_and_denormal_groups_stay_finite_and_close) {
         assert_true(round_trip(schemes[s]) == 0);
         fill_normal(5, -0.1234F, 0);
         /* A codebook's search sees weights on a raster of 2^-7, and has no free offset. */
-        assert_that(round_trip(schemes[s]) < (strstr(schemes[s], "codebook") ? 0x1p-7 : 0.004), "%s, constant", schemes[s]);
+        assert_that(round_trip(schemes[s]) < (strstr(schemes[s], "codebook") ? 0x1p-7 : 0.004), "%s, constant",
+                    schemes[s]);
         fill_normal(5, 0, FLT_TRUE_MIN * 300);
         assert_that(round_trip(schemes[s]) < 1.1, "%s, denormal", schemes[s]);
 

@@ -9,7 +9,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define RULES "{\"*.0.mlp.up_proj\": \"nf4\", \"*_attn.*\": \"awq-uint4-64\", \"*_proj\": \"gptq-4\", " "\"*embed_tokens\": \"int4wo\"}"
+#define RULES \
+    "{\"*.0.mlp.up_proj\": \"nf4\", \"*_attn.*\": \"awq-uint4-64\", \"*_proj\": \"gptq-4\", " \
+    "\"*embed_tokens\": \"int4wo\"}"
 
 static long writes, fatal_write = -1;
 static int fatal_signal;

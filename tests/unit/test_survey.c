@@ -131,8 +131,8 @@ TEST(a_sensitivity_predicts_what_rounding_its_tensor_costs) {
             measure_rounding(source.folder, &stock.items[i], truth, &distortion, &kl);
             double ratio = sensitivities[i] * distortion / kl;
             bool is_value = strstr(stock.tensors[i].name, "v_proj"); /* survey.h says why those come out low */
-            assert_that(ratio > (is_value ? 0.125 : 0.5) && ratio < 2, "%s, %s: %g times the true %g", names[n], stock.tensors[i].name,
-                        ratio, kl);
+            assert_that(ratio > (is_value ? 0.125 : 0.5) && ratio < 2, "%s, %s: %g times the true %g", names[n],
+                        stock.tensors[i].name, ratio, kl);
         }
         free(truth);
         inventory_free(&stock);
