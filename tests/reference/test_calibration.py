@@ -61,6 +61,18 @@ def score(programs, packed, manual):
     return measure
 
 
+def test_a_search_for_a_size_beats_the_default_and_keeps_the_kl_bound(programs, real_model, packed, score, tmp_path):
+    default, path = packed("gpt2", "codebook"), tmp_path / "model.qm"
+    size = int(0.9 * default.stat().st_size)
+    programs.run("qpack", real_model("gpt2"), path, "--size", size, "--calib", SAMPLE, "--calib-tokens", 1024)
+    assert 0.999 * size < path.stat().st_size <= size
+    assert score("gpt2", path)["mean_kl"] < score("gpt2", default)["mean_kl"]
+    tokens = AutoTokenizer.from_pretrained(real_model("gpt2"))(SAMPLE.read_text()).input_ids[:200]
+    truth = load(programs.export(path, tmp_path / "export"))(torch.tensor([tokens])).logits[0, 149:]
+    logits = torch.from_numpy(programs.logits(path, tokens, "--prefill", 150, "--step"))
+    assert mean_kl(truth.double().log_softmax(-1), logits.double().log_softmax(-1)) < 2e-3
+
+
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_awq_pays_and_its_figures_equal_those_of_transformers(
     programs, real_model, packed, score, manual, tmp_path, name
