@@ -51,7 +51,7 @@ static void run_task(const host_math *math, const product *job, size_t first_row
     alignas(LINE_BYTES) task_panels panels;
     alignas(LINE_BYTES) float sums[TASK_PANELS][TASK_ROWS + 1][PANEL_ROWS];
     size_t rows = MIN_OF(TASK_ROWS, job->rows - first_row), columns = MIN_OF(TASK_COLUMNS, job->columns - first_column);
-    for (size_t p = 0; p < DIV_UP(columns, PANEL_ROWS); p++)
+    for (size_t p = 0; p < TASK_PANELS; p++)
         memset(sums[p], 0, rows * sizeof sums[p][0]);
     for (size_t k = 0; k < job->depth; k += STEP_DEPTH) {
         size_t depth = MIN_OF(STEP_DEPTH, job->depth - k);

@@ -41,7 +41,8 @@ static short_text size_at_least(uint64_t bytes) {
     uint64_t step = 1;
     while (bytes / step >= 10000)
         step *= 10;
-    double number = (double)ROUND_UP(bytes, step);
+    uint64_t rounded = ROUND_UP(bytes, step);
+    double number = (double)rounded;
     size_t unit = 0;
     for (; number >= 1000 && unit + 1 < COUNT_OF(units); unit++)
         number /= 1000;

@@ -120,10 +120,9 @@ static void close_exposures(survey *self) {
     for (size_t i = 0; i < self->stock->network_count; i++) {
         channel_sums *sums = &self->sums[i];
         if (!sums->variances) continue;
+        size_t columns = self->stock->tensors[i].layout.columns;
         scheme chosen = self->stock->items[i].scheme;
-        add_sensitivity(self, i,
-                        total_exposure(*sums, self->source.floats.tensors[i].layout.columns,
-                                       chosen.gptq && chosen.encoding.rotated));
+        add_sensitivity(self, i, total_exposure(*sums, columns, chosen.gptq && chosen.encoding.rotated));
         free(sums->variances);
         free(sums->exposures);
         *sums = (channel_sums){0};

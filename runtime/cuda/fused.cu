@@ -25,7 +25,8 @@ constexpr uint32_t TERM_BYTES = (STEP_BLOCKS + 1) * BLOCK_TERM_BYTES;
 template <typename Codec, scale_kind KIND> struct fixed_format {
     using codec = Codec;
     static constexpr bool FIXED = true, OFFSETS = KIND == SCALES_BF16_OFFSET || KIND == SCALES_BF16_SHIFT;
-    static constexpr bool UNROLLED = Codec::TERMS == 1; /* four blocks of two terms would not fit the registers */
+    /* Four blocks would not fit the registers with two terms, nor with two planes and a look-up. */
+    static constexpr bool UNROLLED = Codec::TERMS == 1 && !(Codec::CODES == CODES_CODEBOOK && Codec::BITS % 2);
     static constexpr scale_kind SCALES = KIND;
 };
 

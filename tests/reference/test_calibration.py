@@ -4,7 +4,6 @@ import functools
 import json
 import re
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -153,7 +152,6 @@ def peak_anonymous_bytes(command):
         while process.poll() is None:
             found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
             peak = max(peak, 1024 * int(found[1]) if found else 0)
-            time.sleep(0.002)
     assert process.returncode == 0
     return peak
 
@@ -165,7 +163,15 @@ def test_memory_does_not_grow_with_the_layers(programs, real_model, manual, tmp_
         config = llama_config(576, 1536, layers, 9, 3, 49152, True, 8192, 1e5)
         folder = write_random_checkpoint(tmp_path / str(layers), config)
         (folder / "tokenizer.json").symlink_to(real_model("smollm2") / "tokenizer.json")
-        flags = ["-q", "awq-uint4-128", "--calib-tokens", 1024, *(["--calib", manual] if source == "text" else [])]
+        flags = [
+            "-q",
+            "awq-uint4-128",
+            "-t",
+            1,
+            "--calib-tokens",
+            1024,
+            *(["--calib", manual] if source == "text" else []),
+        ]
         peaks.append(peak_anonymous_bytes([programs.bin_dir / "qpack", folder, tmp_path / "model.qm", *flags]))
     print(f"peak anonymous bytes for 4 and 40 layers: {peaks}")
     assert peaks[1] == pytest.approx(peaks[0], rel=0.1)

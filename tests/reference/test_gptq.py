@@ -45,10 +45,9 @@ def layer(programs, tmp_path):
     return Layer(programs, tmp_path)
 
 
-def gptq_as_published(weights, covariance, bits, group):
-    """Algorithm 1 of Frantar et al., with 1% damping, and each group's range taken when its turn comes."""
+def gptq_as_published(weights, damped, bits, group):
+    """Algorithm 1 of Frantar et al., with each group's range taken when its turn comes."""
     rest = weights.astype(np.float64)
-    damped = covariance + 0.01 * np.diag(covariance).mean() * np.eye(len(covariance))
     factor = np.linalg.cholesky(np.linalg.inv(damped)).T
     for j in range(rest.shape[1]):
         if j % group == 0:
@@ -61,7 +60,9 @@ def gptq_as_published(weights, covariance, bits, group):
 
 @pytest.mark.parametrize(("bits", "group"), [(3, 32), (4, 128), (8, 256)])
 def test_gptq_changes_the_output_no_more_than_the_published_algorithm(layer, bits, group):
-    theirs = layer.squares(gptq_as_published(layer.weights, layer.covariance, bits, group) - layer.weights)
+    variances = np.diag(layer.covariance)  # both sides damp alike: on the calibration's own input, less always wins
+    damped = layer.covariance + 0.4 * np.diag(variances + np.exp(np.log(variances).mean()))
+    theirs = layer.squares(gptq_as_published(layer.weights, damped, bits, group) - layer.weights)
     assert layer.output_error(f"gptq-{bits}-{group}") < theirs
 
 

@@ -36,13 +36,13 @@ static input_stats stats_of(const float *rows, uint32_t channels) {
 }
 
 static void expect_moments(const input_stats *stats, const float *rows, size_t a, size_t b) {
-    double magnitude = 0, product = 0;
+    double magnitude = 0, moment = 0;
     for (const float *row = rows; row < rows + (size_t)TOKENS * stats->channels; row += stats->channels) {
         magnitude += fabsf(row[a]) / (double)TOKENS;
-        product += (double)row[a] * row[b] / TOKENS;
+        moment += (double)row[a] * row[b] / TOKENS;
     }
     assert_true(fabs(stats->magnitudes[a] / magnitude - 1) < 1e-5);
-    assert_true(fabs(*covariance_at(stats, a, b) / product - 1) < 1e-5);
+    assert_true(fabs(*covariance_at(stats, a, b) / moment - 1) < 1e-5);
 }
 
 TEST(statistics_are_the_means_over_the_tokens) {
@@ -76,7 +76,7 @@ static double output_error(const float *inputs, uint32_t channels, weight_group 
 }
 
 TEST(clipping_lowers_the_output_error_at_any_width_and_size) {
-    enum { CHANNELS = 300, TRIALS = 40 };
+    enum { CHANNELS = 300, GROUPS = 40 };
     static const uint32_t groups[] = {32, 64, 128, 256};
     static const float sizes[] = {0.02F, 1e-25F, 1e25F};
     random_state random = {2};
@@ -86,7 +86,7 @@ TEST(clipping_lowers_the_output_error_at_any_width_and_size) {
         uint32_t group = groups[bits % COUNT_OF(groups)];
         clip_metric metric = clip_metric_make(math(), &stats, NULL, group);
         double plain_share = 0, hqq_share = 0;
-        for (size_t trial = 0; trial < TRIALS; trial++) {
+        for (size_t trial = 0; trial < GROUPS; trial++) {
             size_t index = trial % DIV_UP(CHANNELS, group), first = index * group;
             for (size_t k = 0; k < group; k++)
                 values[k] = sizes[trial % COUNT_OF(sizes)] * random_normal(&random);
@@ -98,8 +98,8 @@ TEST(clipping_lowers_the_output_error_at_any_width_and_size) {
             double hqq =
                 output_error(inputs + first, CHANNELS, weights, clip_search(&metric, index, weights, whole, true));
             assert_that(plain < 1.05 * before && hqq < 1.05 * plain, "%u bits: %g, %g, %g", bits, before, plain, hqq);
-            plain_share += plain / before / TRIALS;
-            hqq_share += hqq / before / TRIALS;
+            plain_share += plain / before / GROUPS;
+            hqq_share += hqq / before / GROUPS;
         }
         assert_that(plain_share < 0.75 && hqq_share <= plain_share, "%u bits: %g and %g", bits, plain_share, hqq_share);
         clip_metric_free(&metric);

@@ -41,15 +41,18 @@ TEST(coarse_rows_leave_the_others_fine) {
         uint32_t tokens;
         row_range coarse;
     } batches[] = {{1, {0, 1}}, {3, {1, 3}}, {5, {1, 4}}, {30, {6, 25}}, {31, {0, 31}}};
-    for (const encoding *stored = sample_encodings; stored->bits; stored++)
+    for (const encoding *stored = sample_encodings; stored->bits; stored++) {
+        encoding partner = sample_encodings[1];
+        partner.rotated = stored->rotated;
         for (size_t b = 0; b < COUNT_OF(batches); b++)
-            check_projection(open_cpu, &(projection_case){{stored[0], sample_encodings[1]},
+            check_projection(open_cpu, &(projection_case){{stored[0], partner},
                                                           {70, 9},
                                                           329,
                                                           batches[b].tokens,
                                                           .outlier = b % 2 ? 3000 : 0,
                                                           .coarse_rows = batches[b].coarse,
                                                           .coarse_table_rows = batches[b].tokens * 2 / 3});
+    }
 }
 
 /* One row of the highest codes, under a scale of 1. */

@@ -17,7 +17,7 @@ enum { ROWS = 300, COLUMNS = 450, WEIGHTS = ROWS * COLUMNS };
 static const char *const schemes[] = {"bf16",           "int8wo",        "int8wo-32",     "int4wo-32",
                                       "int4wo-256",     "int4wo-64-hqq", "uintx-1-32",    "uintx-2-64-hqq",
                                       "uintx-6-128",    "nf4",           "nf4-32-single", "codebook",
-                                      "codebook-2-256", "codebook-5-64", "codebook-8-128"};
+                                      "codebook-6-256", "codebook-5-64", "codebook-8-128"};
 
 static float weights[WEIGHTS], decoded[WEIGHTS];
 

@@ -19,7 +19,7 @@ static int make_models(void **state) {
     (void)state;
     add_byte_tokenizer(tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("chat"), 1));
     tiny_model_save(tiny_model_make(TINY_GPT2), scratch_path("bare"), 1);
-    run(0, "qpack chat/ chat.qm && qpack bare bare.qm -q none");
+    run(0, "qpack chat/ chat.qm -q int4wo-64-hqq && qpack bare bare.qm -q none");
     return 0;
 }
 
@@ -131,7 +131,8 @@ TEST(a_base_models_chat_format_waits_for_a_request) {
     expect_one_message(1, "qrun plain.qm -p x --chat", "--chat needs a chat template, and plain.qm has none");
     qerror err;
     packer job;
-    assert_ok(pack_plan(&job, scratch_path("base"), &(pack_request){.rules = &(rule_set){0}}, &err) &&
+    const rule_set no_rules = {0};
+    assert_ok(pack_plan(&job, scratch_path("base"), &(pack_request){.rules = &no_rules}, &err) &&
               qwriter_add_json(&job.writer, SECTION_CHAT, cJSON_Parse("{\"template\": \"<b>\", \"on_request\": true}"),
                                &err) &&
               pack_write(&job, scratch_path("base.qm"), &(pack_options){0}, &err));
@@ -211,8 +212,8 @@ TEST(speculation_leaves_the_tokens_unchanged) {
         cJSON *plain = take_member("tokens");
         assert_true(number("guesses") == 0);
         run(0, "qrun %s --tokens 5,6,7,8,9,5,6,7,8,9,5,6 --json", settings[i]);
-        assert_that(number("right_guesses") > 0 && cJSON_Compare(plain, json_member(result, "tokens"), true), "%s",
-                    settings[i]);
+        assert_that(cJSON_Compare(plain, json_member(result, "tokens"), true), "%s changes", settings[i]);
+        assert_that(number("right_guesses") > 0, "%s does not repeat itself, and so shows nothing", settings[i]);
         cJSON_Delete(plain);
     }
 }
