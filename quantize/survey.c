@@ -11,9 +11,9 @@
 
 enum {
     SEQUENCE_TOKENS = 256,
-    MAX_SEQUENCES = 4,
-    MIN_CENTRED_TOKENS = 16
-}; /* more tokens do not make the choice of widths better */
+    MAX_SEQUENCES = 4, /* more do not make the choice of widths better */
+    MIN_CENTRED_TOKENS = 16,
+};
 
 /* For each channel of a matrix's input, sums over the tokens: of its square, and of that times the token's concern. */
 typedef struct {

@@ -144,7 +144,7 @@ def main():
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     contests = {name: Contest(options, name) for name in options.models}
-    left_out = {("steps", "smollm3"), ("default", "smollm2")}  # too slow; too narrow for Q4_K
+    left_out = {("steps", "gpt2"), ("steps", "smollm3"), ("default", "smollm2")}  # SmolLM2 is too narrow for Q4_K
     for part in options.parts:
         compare, titles = PARTS[part]
         print_header(["Model", *titles])
