@@ -19,7 +19,7 @@ static int make_models(void **state) {
     (void)state;
     add_byte_tokenizer(tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("chat"), 1));
     tiny_model_save(tiny_model_make(TINY_GPT2), scratch_path("bare"), 1);
-    run(0, "qpack chat/ chat.qm -q int4wo-64-hqq && qpack bare bare.qm -q none");
+    run(0, "qpack chat/ chat.qm && qpack bare bare.qm -q none");
     return 0;
 }
 
@@ -205,8 +205,9 @@ static cJSON *take_member(const char *key) {
 }
 
 TEST(speculation_leaves_the_tokens_unchanged) {
-    static const char *const settings[] = {"chat.qm", "bare.qm -n 37", "bare.qm -c 50 --kv-cache int8",
-                                           "chat.qm --temperature 0.1 --repeat-penalty 1.02 -s 3"};
+    static const char *const settings[] = {"loop.qm", "bare.qm -n 37", "bare.qm -c 50 --kv-cache int8",
+                                           "loop.qm --temperature 0.1 --repeat-penalty 1.02 -s 3"};
+    run(0, "qpack chat loop.qm -q int4wo-64-hqq"); /* under which this random model repeats itself */
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
         run(0, "qrun %s --tokens 5,6,7,8,9,5,6,7,8,9,5,6 --json --no-speculation", settings[i]);
         cJSON *plain = take_member("tokens");
