@@ -128,9 +128,11 @@ ALWAYS_INLINE void load_span_scales(bool small_groups, const matrix_view *matrix
                                     strip_scales *out, size_t stride) {
     uint32_t group = part.group, group_blocks = matrix->layout->group_blocks;
     load_scales(matrix, panel, group, out);
-    for (uint32_t block = part.first + 1; small_groups && block < part.end; block++) {
-        group += block == (group + 1) * group_blocks;
-        load_scales(matrix, panel, group, out += stride);
+    for (uint32_t block = part.first + 1; small_groups && block < part.end; block++, out += stride) {
+        if (block == (group + 1) * group_blocks)
+            load_scales(matrix, panel, ++group, out + stride);
+        else
+            memcpy(out + stride, out, sizeof(strip_scales[STRIPS]));
     }
 }
 
