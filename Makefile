@@ -8,13 +8,18 @@ JOBS   ?= $(shell nproc)
 NVCC   ?= $(or $(shell command -v nvcc),$(if $(filter install,$(MAKECMDGOALS)),$(file <$(BUILD)/obj/cuda.back-end)))
 MAKEFLAGS += $(if $(filter 0,$(MAKELEVEL)),-j$(JOBS)) --no-print-directory
 
+# Checked only when something is compiled, so that an install under sudo need not find the compiler.
+OLDEST_GCC := 16
+GCC_FITS := $(shell [ "$$(echo __GNUC__ | $(CC) -E -P - 2>/dev/null)" -ge $(OLDEST_GCC) ] 2>/dev/null && echo yes)
+CHECKED_CC = $(if $(GCC_FITS),$(CC),$(error qpack needs GCC $(OLDEST_GCC) or newer, which '$(CC)' is not; name one with CC=))
+
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wundef -Wvla -Wcast-qual $(if $(WERROR),-Werror)
 C_WARNINGS := $(WARNINGS) -Wstrict-prototypes -Wmissing-prototypes
 # SPEC.md rounds each product and each sum by itself. Only the kernels turn contraction back on.
-LANGUAGE := -std=c11 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno -fno-trapping-math
-COMPILE = $(CC) $(LANGUAGE) $(C_WARNINGS) $(CPPFLAGS) $(CFLAGS) $(EXTRA_FLAGS) -MMD -MP
+LANGUAGE := -std=c23 -D_GNU_SOURCE -I. -fopenmp -ffp-contract=off -fno-math-errno -fno-trapping-math
+COMPILE = $(CHECKED_CC) $(LANGUAGE) $(C_WARNINGS) $(CPPFLAGS) $(CFLAGS) $(EXTRA_FLAGS) -MMD -MP
 LIBRARIES := -Wl,--as-needed -lcjson -lzstd -lxxhash -lpcre2-8 -lutf8proc -lzip -ledit -ldl -lm
-LINK = $(CC) -fopenmp $(CFLAGS) $(LDFLAGS)
+LINK = $(CHECKED_CC) -fopenmp $(CFLAGS) $(LDFLAGS)
 
 announce = @mkdir -p $(@D); echo "  $(1) $@"
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
@@ -31,7 +36,7 @@ all: $(PROGRAMS)
 	@echo "Built $(BUILD)/bin/{qpack,qrun,qinfo} $(if $(NVCC),with the CUDA back end,for the CPU only: nvcc was not found)."
 
 # The CPU kernels are one source, compiled once for each instruction set.
-ISAS := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),sse2 avx2 avx512,neon neon-dot)
+ISAS := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null)),sse2 avx2 avx512,neon neon-dot)
 ISA_FLAGS_avx2     := -mavx2 -mfma -mf16c
 ISA_FLAGS_avx512   := $(ISA_FLAGS_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
 ISA_FLAGS_neon-dot := -march=armv8.2-a+dotprod
@@ -90,9 +95,10 @@ $(PROGRAMS):
 	$(call announce,LINK)
 	$(LINK) $(filter %.o %.a,$^) $(LIBRARIES) -o $@
 
-BUILD_PACKAGES := gcc libc6-dev libcjson-dev libedit-dev liblapacke-dev libopenblas-dev libpcre2-dev libutf8proc-dev \
-	libxxhash-dev libzip-dev libzstd-dev
-TEST_PACKAGES := g++ libcmocka-dev libsimde-dev
+# GCC and CMake are not in these lists, because Debian's may be too old.
+BUILD_PACKAGES := binutils libc6-dev libcjson-dev libedit-dev liblapacke-dev libopenblas-dev libpcre2-dev \
+	libutf8proc-dev libxxhash-dev libzip-dev libzstd-dev
+TEST_PACKAGES := libcmocka-dev libsimde-dev
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
 define install_missing

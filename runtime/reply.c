@@ -10,7 +10,7 @@
 /* Whether some continuation would make these 1 to 3 bytes a character. A second byte of 0x80 or 0xbf covers every
  * first byte that UTF-8 allows. */
 static bool can_be_completed(const char *start, size_t size) {
-    char low[4] = "\x80\x80\x80\x80", high[4] = "\xbf\xbf\xbf\xbf";
+    char low[] = {'\x80', '\x80', '\x80', '\x80'}, high[] = {'\xbf', '\xbf', '\xbf', '\xbf'};
     memcpy(low, start, size);
     memcpy(high, start, size);
     return text_valid_utf8(low, sizeof low) > size || text_valid_utf8(high, sizeof high) > size;

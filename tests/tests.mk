@@ -96,7 +96,7 @@ bench-awq:
 
 source_files = $(sort $(shell find common format quantize runtime tests -type f \( $(1:%=-name '*.%' -o) -false \)))
 TIDY_TARGETS = $(addprefix tidy/,$(call source_files,c))
-TIDY_FLAGS := -std=c11 -D_GNU_SOURCE -I. -fopenmp $(TIDY_FLAGS_CUDA) -DSIMD_HEADER='"runtime/cpu/simd_$(firstword $(ISAS)).h"'
+TIDY_FLAGS := -std=c23 -D_GNU_SOURCE -I. -fopenmp $(TIDY_FLAGS_CUDA) -DSIMD_HEADER='"runtime/cpu/simd_$(firstword $(ISAS)).h"'
 
 tidy/%:
 	clang-tidy --quiet $* -- $(TIDY_FLAGS) 2>/dev/null

@@ -35,7 +35,7 @@ ALWAYS_INLINE void rotate_block(float *values, size_t size) {
     UNROLLED for (size_t i = 0; i < size / LANES; i++) {
         parts[i] = vf_load(values + i * LANES) * vf_load(rotation_signs + i * LANES);
         UNROLLED for (int distance = LANES / 2; distance; distance /= 2) {
-            vf signs;
+            vf signs = {};
             UNROLLED for (int lane = 0; lane < LANES; lane++) {
                 signs[lane] = lane & distance ? -1 : 1;
             }

@@ -84,7 +84,7 @@ ALWAYS_INLINE vi vi_round(vf value) {
 
 /* Lane i gets lane i ^ distance. */
 ALWAYS_INLINE vf vf_swap(vf value, int distance) {
-    vf swapped;
+    vf swapped = {};
     UNROLLED for (int lane = 0; lane < LANES; lane++) {
         swapped[lane] = value[lane ^ distance];
     }
