@@ -67,10 +67,10 @@ test-reference:
 LLAMA_CPP ?= $(BUILD)/llama.cpp/bin
 
 $(BUILD)/llama.cpp/bin/llama-bench: | $(VENV)/bench.installed
-	tests/bench/build_llama_cpp.sh $(VENV) $(BUILD)/llama.cpp
+	CC='$(CHECKED_CC)' CXX='$(CXX)' tests/bench/build_llama_cpp.sh $(VENV) $(BUILD)/llama.cpp
 
 bench:
-	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) binutils cmake time)
+	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) time)
 	$(MAKE) all $(TOOLS) $(VENV)/reference.installed
 	$(MAKE) $(VENV)/bench.installed $(LLAMA_CPP)/llama-bench
 	PYTHONPATH=tests/pylib $(VENV)/bin/python tests/bench/bench.py --build $(BUILD) --llama-cpp $(LLAMA_CPP) $(BENCH_FLAGS)
@@ -86,7 +86,7 @@ bench-quality:
 	$(call bench_on_real_text,tests/bench/quality.py,bench)
 
 bench-gguf:
-	$(call install_missing,$(PYTHON_PACKAGES) g++ cmake)
+	$(call install_missing,$(BUILD_PACKAGES) $(PYTHON_PACKAGES))
 	$(MAKE) $(VENV)/reference.installed
 	$(MAKE) $(LLAMA_CPP)/llama-bench
 	$(call bench_on_real_text,tests/bench/versus_gguf.py,bench,--llama-cpp $(LLAMA_CPP) --work $(BUILD)/versus-gguf)

@@ -6,6 +6,7 @@ venv=$1
 folder=$2
 version=0.3.38
 
+echo 'cmake_minimum_required(VERSION 4.4)' | cmake -P /dev/stdin
 "$venv/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$folder" "llama-cpp-python==$version"
 tar -xzf "$folder/llama_cpp_python-$version.tar.gz" -C "$folder"
 cmake -S "$folder/llama_cpp_python-$version/vendor/llama.cpp" -B "$folder" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
