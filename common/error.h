@@ -1,8 +1,6 @@
 /* The one way to fail: return false or NULL, and leave a message that only a main() prints. */
 #pragma once
 
-#include <stdbool.h>
-
 #define PRINTF_LIKE(string, first) __attribute__((format(printf, string, first)))
 
 enum { EXIT_USAGE = 2 };

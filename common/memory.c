@@ -1,6 +1,5 @@
 #include "common/memory.h"
 
-#include <stdalign.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -74,7 +74,7 @@ static void store(const command_line *line, option *entry, const char *word) {
     if (entry->number) *entry->number = parse_number(line, entry, word);
 }
 
-static _Noreturn void refuse_unknown(const command_line *line, const char *word) {
+[[noreturn]] static void refuse_unknown(const command_line *line, const char *word) {
     if (!text_starts_with(word, "--") || (optopt && optopt < VERSION_CODE && optopt != HELP_CODE))
         usage_error(line, "unknown option -%c", optopt);
     nearest_name nearest = {.wanted = word + 2};

@@ -46,7 +46,7 @@ void command_line_parse(command_line *line, int argc, char **argv);
 void command_line_check_mode(const command_line *line, unsigned mode, const char *mode_name);
 
 /* Prints one line and ends the program with EXIT_USAGE. */
-_Noreturn void usage_error(const command_line *line, const char *format, ...) PRINTF_LIKE(2, 3);
+[[noreturn]] void usage_error(const command_line *line, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* What main() returns. It prints the error, if there is one or if stdout could not be written. */
 int exit_status(const command_line *line, bool ok, const qerror *err);

@@ -1,7 +1,6 @@
 /* Progress on stderr: a bar with rate and time left on a terminal, a few plain lines otherwise. */
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct {

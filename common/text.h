@@ -1,7 +1,6 @@
 /* UTF-8, and text on its way to a person. */
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>

@@ -1,8 +1,6 @@
 /* The small files of a checkpoint that a .qm file carries unchanged, so that an export is a whole folder again. */
 #pragma once
 
-#include <stdbool.h>
-
 typedef struct {
     const char *name;
     bool repeats_tokenizer_json; /* and so is left out where that file exists */

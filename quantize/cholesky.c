@@ -9,8 +9,8 @@
 /* OpenBLAS factors a tile this small on one thread. A strip of tiles shares one read of the columns before it. */
 enum { TILE = 64, STRIP = 8 * TILE };
 
-static __typeof__(LAPACKE_spotrf_work) *factor_tile;
-static __typeof__(LAPACKE_strtri_work) *invert_tile;
+static typeof(LAPACKE_spotrf_work) *factor_tile;
+static typeof(LAPACKE_strtri_work) *invert_tile;
 
 bool cholesky_prepare(qerror *err) {
     const library_function functions[] = {{"LAPACKE_spotrf_work", &factor_tile}, {"LAPACKE_strtri_work", &invert_tile}};

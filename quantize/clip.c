@@ -2,7 +2,6 @@
 
 #include "quantize/hqq.h"
 
-#include <stdalign.h>
 #include <stdlib.h>
 
 enum { TRIANGLE_ROWS = 12 }; /* that go to the kernel at a time: a multiple of each instruction set's tile */

@@ -2,7 +2,6 @@
 
 #include "format/encode.h"
 
-#include <stdalign.h>
 #include <stdlib.h>
 
 enum { STRETCH = 12 }; /* places that take the errors of all earlier ones in one product: the kernel's tile */

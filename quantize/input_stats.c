@@ -57,7 +57,7 @@ static void transpose_panel(input_stats *stats, const float *panel, size_t count
 /* Called by every thread of a team. */
 static void add_tokens(input_stats *stats, const host_math *math, const float *rows, size_t count, float *by_channel) {
     size_t channels = stats->channels;
-    _Alignas(LINE_BYTES) float panel[TOKENS_AT_ONCE * PANEL_ROWS];
+    alignas(LINE_BYTES) float panel[TOKENS_AT_ONCE * PANEL_ROWS];
 #pragma omp for
     for (size_t first = 0; first < channels; first += PANEL_ROWS) {
         gather_panel(rows, count, channels, first, panel);

@@ -1,6 +1,5 @@
 #include "quantize/product.h"
 
-#include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 

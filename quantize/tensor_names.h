@@ -1,8 +1,6 @@
 /* How checkpoints name and arrange a decoder's tensors, as data. */
 #pragma once
 
-#include <stdbool.h>
-
 typedef enum {
     PART_TOKENS,
     PART_POSITIONS,

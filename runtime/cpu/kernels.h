@@ -8,8 +8,6 @@
 #include "runtime/cpu/byte_table.h"
 #include "runtime/host_math.h"
 
-#include <stdalign.h>
-
 enum {
     RUN_BLOCKS = 4, /* of a term, whose products are summed as integers */
     RUN_COLUMNS = RUN_BLOCKS * BLOCK_COLUMNS,

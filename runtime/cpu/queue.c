@@ -5,9 +5,7 @@
 #include <assert.h>
 #include <omp.h>
 #include <sched.h>
-#include <stdalign.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 

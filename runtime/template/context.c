@@ -1,6 +1,5 @@
 #include "runtime/template/context.h"
 
-#include <stdalign.h>
 #include <stdarg.h>
 #include <stdio.h>
 

@@ -21,7 +21,7 @@ typedef struct {
 /* Calls `job`; false if it ended in context_fail(). The caller frees the pool in both cases. */
 bool context_run(context *cx, void (*job)(context *cx, void *data), void *data);
 
-void context_fail(context *cx, const char *format, ...) PRINTF_LIKE(2, 3) __attribute__((noreturn));
+[[noreturn]] void context_fail(context *cx, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Zeroed memory that lasts as long as the pool. */
 void *context_alloc(context *cx, size_t bytes) __attribute__((returns_nonnull));

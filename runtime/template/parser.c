@@ -61,7 +61,7 @@ static bool skip(parser *p, const char *word) {
     return true;
 }
 
-static _Noreturn void unexpected(parser *p, const char *expected) {
+[[noreturn]] static void unexpected(parser *p, const char *expected) {
     const token *found = p->token;
     p->cx->line = found->line;
     if (found->kind == TOKEN_END) context_fail(p->cx, "expected %s, found the end of the template", expected);

@@ -97,7 +97,7 @@ value value_wrap(context *cx, value_kind kind, value inner);
 value value_of_json(context *cx, const cJSON *json);
 
 const char *value_kind_name(value v);
-void value_refuse(context *cx, value found, const char *expected) __attribute__((noreturn));
+[[noreturn]] void value_refuse(context *cx, value found, const char *expected);
 value value_need(context *cx, value v, value_kind kind);
 int64_t value_need_integer(context *cx, value v);
 double value_need_number(context *cx, value v);
