@@ -33,8 +33,7 @@ static void slow_down(double *frequency, double factor, double share) {
 }
 
 /* The dynamic scaling starts only past max_position_embeddings, which is where the context ends. */
-static bool scale_nothing(rope_draft *rope) {
-    (void)rope;
+static bool scale_nothing(rope_draft *) {
     return true;
 }
 

@@ -124,8 +124,7 @@ static bool read_metaspace(const cJSON *component, const char **space, int *sche
 
 /* Normalizers */
 
-static bool import_nfc(pipeline *self, const cJSON *component, qerror *err) {
-    (void)component;
+static bool import_nfc(pipeline *self, const cJSON *, qerror *err) {
     return add_nfc(self->section, err);
 }
 
@@ -258,14 +257,12 @@ static bool import_metaspace_decoder(pipeline *self, const cJSON *component, qer
     return set_piece_replacement(self, space, " ", err);
 }
 
-static bool import_byte_fallback(pipeline *self, const cJSON *component, qerror *err) {
-    (void)component;
+static bool import_byte_fallback(pipeline *self, const cJSON *, qerror *err) {
     self->decoding->byte_fallback = true;
     return !self->has_fused || fail(err, "this release implements it only before Fuse");
 }
 
-static bool import_fuse(pipeline *self, const cJSON *component, qerror *err) {
-    (void)component, (void)err;
+static bool import_fuse(pipeline *self, const cJSON *, qerror *) {
     self->has_fused = true;
     return true;
 }
@@ -284,8 +281,7 @@ static bool import_strip(pipeline *self, const cJSON *component, qerror *err) {
     return true;
 }
 
-static bool import_byte_level_decoder(pipeline *self, const cJSON *component, qerror *err) {
-    (void)component;
+static bool import_byte_level_decoder(pipeline *self, const cJSON *, qerror *err) {
     return self->section->flags & TOKENIZER_BYTE_LEVEL || fail(err, "it needs the ByteLevel pre-tokenizer");
 }
 

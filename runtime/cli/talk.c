@@ -22,8 +22,7 @@ typedef struct {
 
 static volatile sig_atomic_t interrupted;
 
-static void note_interrupt(int number) {
-    (void)number;
+static void note_interrupt(int) {
     interrupted = true;
 }
 

@@ -65,12 +65,11 @@ static size_t pages_of_batch(const token_batch *batch) {
 }
 
 /* A task is one head over one page, so that no two threads write to one line of keys. */
-static void remember_page(const void *context, size_t task, uint32_t thread) {
+static void remember_page(const void *context, size_t task, uint32_t) {
     const attention_job *job = context;
     size_t pages = pages_of_batch(&job->self->batch);
     size_t first = (job->self->batch.position / PAGE_POSITIONS + task % pages) * PAGE_POSITIONS;
     head_view head = view_head(job, task / pages);
-    (void)thread;
     remember(job, &head, first, first + PAGE_POSITIONS);
 }
 
@@ -103,14 +102,13 @@ static void write_results(uint32_t head_size, const float *partials, size_t rows
     }
 }
 
-static void attend_run(const void *context, size_t task, uint32_t thread) {
+static void attend_run(const void *context, size_t task, uint32_t) {
     const attention_job *job = context;
     const cpu_backend *self = job->self;
     size_t run = task / job->slices;
     head_view head = view_head(job, run / job->head_runs);
     attention_rows rows;
     float *results[MAX_ATTENTION_ROWS];
-    (void)thread;
     /* The last run sees the most positions, so it goes first. */
     gather_rows(job, &head, (job->head_runs - 1 - run % job->head_runs) * job->run_rows, &rows, results);
 

@@ -30,11 +30,10 @@ typedef struct {
     size_t to, from;
 } copy_job;
 
-static void copy_page(const void *context, size_t page, uint32_t thread) {
+static void copy_page(const void *context, size_t page, uint32_t) {
     const copy_job *job = context;
     const backend_config *config = &job->self->config;
     size_t bytes = cpu_cache_bytes(config->shape, 1, PAGE_POSITIONS, config->cache);
-    (void)thread;
     memcpy(job->self->pages[page] + job->to * bytes, job->self->pages[page] + job->from * bytes, bytes);
 }
 

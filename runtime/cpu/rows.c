@@ -69,12 +69,11 @@ void cpu_normalize(backend *base, norm_vectors norm, const float *in, float *out
     queue_add(&self->queue, normalize_row, count, &job, sizeof job);
 }
 
-static void blend_row(const void *context, size_t row, uint32_t thread) {
+static void blend_row(const void *context, size_t row, uint32_t) {
     const rows_job *job = context;
     const row_share *shares = job->blend.shares + row * job->blend.terms;
     size_t width = job->self->config.shape->width;
     float *out = job->out + row * width;
-    (void)thread;
     if (!job->blend.adds) memset(out, 0, width * sizeof *out);
     for (uint32_t i = 0; i < job->blend.terms; i++)
         add_row(job->in + shares[i].row * width, shares[i].weight, width, out);

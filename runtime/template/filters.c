@@ -85,8 +85,7 @@ static value to_json(context *cx, const builtin_call *call) {
     return value_to_json(cx, call->subject, &style);
 }
 
-static value or_default(context *cx, const builtin_call *call) {
-    (void)cx;
+static value or_default(context *, const builtin_call *call) {
     bool lacking = value_is_true(call->args[1]) ? !value_is_true(call->subject) : call->subject.kind == VALUE_UNDEFINED;
     return lacking ? value_or(call->args[0], value_text("")) : call->subject;
 }

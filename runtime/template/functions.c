@@ -98,13 +98,11 @@ enum {
     SEQUENCE_KINDS = TEXT_KINDS | KIND(LIST) | KIND(TUPLE) | KIND(RANGE) | KIND(DICT) | KIND(UNDEFINED),
 };
 
-static value is_of_kind(context *cx, const builtin_call *call) {
-    (void)cx;
+static value is_of_kind(context *, const builtin_call *call) {
     return value_bool(call->variant >> call->subject.kind & 1);
 }
 
-static value is_boolean_constant(context *cx, const builtin_call *call) {
-    (void)cx;
+static value is_boolean_constant(context *, const builtin_call *call) {
     return value_bool(call->subject.kind == VALUE_BOOL && call->subject.integer == call->variant);
 }
 

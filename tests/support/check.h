@@ -13,7 +13,7 @@
 #undef fail /* cmocka has its own, which fail_msg() needs */
 #include <cmocka.h>
 
-#define TEST(name) static void name([[maybe_unused]] void **state)
+#define TEST(name) static void name(void **)
 
 /* A failed test leaves by longjmp; abort() tells static analysis so. */
 #define assert_that(condition, ...) \

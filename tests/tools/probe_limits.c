@@ -38,8 +38,7 @@ static double read_gb_s(const qfile *file, size_t streams, bool prefetches) {
         for (size_t piece = 0; piece < pieces; piece++) {
             const void *lines = qfile_data(file, piece * PIECE_BYTES / streams);
             const void *far = streams == 2 ? qfile_data(file, (pieces + piece) * PIECE_BYTES / 2) : NULL;
-            volatile uint64_t kept = read_piece(lines, far, prefetches);
-            (void)kept;
+            [[maybe_unused]] volatile uint64_t kept = read_piece(lines, far, prefetches);
         }
     }
     return (double)pieces * PIECE_BYTES * PASSES / (clock_seconds() - start) / 1e9;

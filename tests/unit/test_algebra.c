@@ -12,8 +12,7 @@ static const host_math *math;
 static arena memory;
 static random_state seed = {1};
 
-static int set_up(void **state) {
-    (void)state;
+static int set_up(void **) {
     qerror err;
     math = host_math_choose(&err);
     return !math || !cholesky_prepare(&err);

@@ -8,8 +8,7 @@
 
 #define AWQ "qpack chat x.qm -q awq-uint4-32 "
 
-static int make_models(void **state) {
-    (void)state;
+static int make_models(void **) {
     add_byte_tokenizer(tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("chat"), 1));
     tiny_model_save(tiny_model_make(TINY_GPT2), scratch_path("bare"), 1);
     run(0, "seq 1000 1400 >long.txt && printf 'One.\\n\\nTwo.\\n\\n' >short.txt && qpack chat float.qm -q none");

@@ -10,8 +10,7 @@
 #define QUICKLY " --calib-tokens 320 --json"
 #define LAYER_0 "model.layers.0."
 
-static int make_models(void **state) {
-    (void)state;
+static int make_models(void **) {
     add_byte_tokenizer(tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("llama"), 1));
     tiny_model *unknown = tiny_model_make(TINY_LLAMA);
     tiny_model_set(unknown, "model_type", "\"other\"");

@@ -15,8 +15,7 @@ static int token_at(int index) {
     return (int)cJSON_GetNumberValue(cJSON_GetArrayItem(json_member(result, "tokens"), index));
 }
 
-static int make_models(void **state) {
-    (void)state;
+static int make_models(void **) {
     add_byte_tokenizer(tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("chat"), 1));
     tiny_model_save(tiny_model_make(TINY_GPT2), scratch_path("bare"), 1);
     run(0, "qpack chat/ chat.qm && qpack bare bare.qm -q none");

@@ -27,8 +27,7 @@ ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset) {
 
 static const char *folder, *path, *partial_path, *text_path, *saved_path;
 
-static int make_model(void **state) {
-    (void)state;
+static int make_model(void **) {
     omp_set_num_threads(1); /* OpenMP's threads do not survive a fork */
     folder = add_byte_tokenizer(tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("model"), 1));
     path = scratch_path("out.qm");

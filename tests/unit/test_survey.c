@@ -10,9 +10,8 @@
 
 enum { TOKENS = 70 }; /* past the windows and the short contexts */
 
-static void see_nothing(void *context, const qtensor *matrix, const float *inputs, const float *concerns,
-                        uint32_t count) {
-    (void)context, (void)matrix, (void)inputs, (void)concerns, (void)count;
+static void see_nothing(void *, const qtensor *, const float *, const float *,
+                        uint32_t) {
 }
 
 static double dot(const float *a, const float *b, size_t count) {

@@ -6,16 +6,14 @@
 
 static cJSON *cases;
 
-static int read_cases(void **state) {
-    (void)state;
+static int read_cases(void **) {
     qerror err;
     cases = json_read_object("tests/data/template/cases.json", &err);
     assert_ok(cases);
     return 0;
 }
 
-static int free_cases(void **state) {
-    (void)state;
+static int free_cases(void **) {
     cJSON_Delete(cases);
     return 0;
 }

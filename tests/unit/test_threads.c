@@ -46,9 +46,8 @@ typedef struct {
     size_t phase, tasks_before;
 } entry;
 
-static void note_task(const void *context, size_t task, uint32_t thread) {
+static void note_task(const void *context, size_t task, uint32_t) {
     const entry *own = context;
-    (void)thread;
     own->book->runs[own->phase][task]++;
     if (own->book->finished++ < own->tasks_before) own->book->too_early++;
 }
