@@ -1,6 +1,7 @@
 #include "common/memory.h"
 
 #include <stdarg.h>
+#include <stdckdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,7 +78,7 @@ void pages_release(void *start, size_t bytes) {
 
 void *arena_alloc(arena *pool, size_t count, size_t size) {
     uint64_t bytes;
-    if (!checked_mul(count, size, &bytes) || bytes > SIZE_MAX / 2) must(NULL);
+    if (ckd_mul(&bytes, count, size) || bytes > SIZE_MAX / 2) must(NULL);
     bytes = ROUND_UP(bytes, alignof(max_align_t));
     struct arena_block *block = pool->newest;
     if (!block || block->capacity - block->used < bytes) {

@@ -14,11 +14,6 @@
 #define DIV_UP(value, step) (((value) + (step)-1) / (step))
 #define ROUND_UP(value, step) (DIV_UP(value, step) * (step))
 
-/* False on overflow. */
-static inline bool checked_mul(uint64_t a, uint64_t b, uint64_t *product) {
-    return !__builtin_mul_overflow(a, b, product);
-}
-
 /* Passes on what a library allocated, or ends the program if that is NULL. */
 void *must(void *allocation) __attribute__((returns_nonnull));
 

@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdckdint.h>
 #include <string.h>
 
 #define MAX_ELEMENTS ((uint64_t)1 << 40)
@@ -16,8 +17,7 @@ bool shape_from_json(const cJSON *sides, tensor_shape *shape, qerror *err) {
         if (shape->rank == MAX_RANK) return fail(err, "\"shape\" has more than %d dimensions", MAX_RANK);
         if (!json_is_count(side, MAX_ELEMENTS)) return fail(err, "\"shape\" must be a list of whole numbers");
         shape->sides[shape->rank++] = (uint64_t)side->valuedouble;
-        if (!checked_mul(shape->elements, (uint64_t)side->valuedouble, &shape->elements) ||
-            shape->elements > MAX_ELEMENTS)
+        if (ckd_mul(&shape->elements, shape->elements, (uint64_t)side->valuedouble) || shape->elements > MAX_ELEMENTS)
             return fail(err, "\"shape\" has more than 2^40 elements");
     }
     return true;
@@ -78,7 +78,7 @@ bool tensor_measure(qtensor *tensor, qerror *err) {
         return true;
     }
     uint64_t elements;
-    if (!checked_mul((uint64_t)tensor->layout.rows * tensor->layout.columns, tensor->slices, &elements) ||
+    if (ckd_mul(&elements, (uint64_t)tensor->layout.rows * tensor->layout.columns, tensor->slices) ||
         elements != tensor->shape.elements || !transpose_fits(tensor))
         return fail(err, "its matrices do not add up to the shape %s", text_of_shape(&tensor->shape).text);
     if (!order_fits(tensor->source_order, tensor->layout.rows))

@@ -4,6 +4,7 @@
 #include "common/vectorize.h"
 
 #include <pthread.h>
+#include <stdckdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -55,10 +56,9 @@ void view_cache_free(view_cache *cache) {
 bool view_span(const strided_view *view, uint64_t *bytes) {
     uint64_t elements = view->shape.elements > 0, reach;
     for (uint32_t axis = 0; view->shape.elements && axis < view->shape.rank; axis++)
-        if (!checked_mul(view->shape.sides[axis] - 1, view->strides[axis], &reach) ||
-            __builtin_add_overflow(elements, reach, &elements))
+        if (ckd_mul(&reach, view->shape.sides[axis] - 1, view->strides[axis]) || ckd_add(&elements, elements, reach))
             return false;
-    return checked_mul(elements, view->element_bytes, bytes);
+    return !ckd_mul(bytes, elements, view->element_bytes);
 }
 
 bool view_is_row_major(const strided_view *view) {

@@ -5,6 +5,7 @@
 #include "quantize/zip_directory.h"
 
 #include <errno.h>
+#include <stdckdint.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -33,7 +34,7 @@ static bool describe_storage(const pickle_value *reference, torch_storage *stora
     if (pickle_is(storage_class, PICKLE_GLOBAL)) storage->type = torch_element_type(storage_class->text);
     return (pickle_is(reference, PICKLE_REFERENCE) && tag && strcmp(tag, "storage") == 0 && storage->key &&
             storage->type && pickle_get_count(pickle_item(reference, ELEMENTS), &elements) &&
-            checked_mul(elements, storage->type->bytes, &storage->bytes) && (!view || view->kind == PICKLE_NONE)) ||
+            !ckd_mul(&storage->bytes, elements, storage->type->bytes) && (!view || view->kind == PICKLE_NONE)) ||
            fail(err, "the pickle describes a storage wrongly; download the file again");
 }
 

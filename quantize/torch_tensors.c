@@ -3,6 +3,7 @@
 #include "quantize/torch_archive.h"
 #include "quantize/torch_names.h"
 
+#include <stdckdint.h>
 #include <string.h>
 
 #define COMPILED_PREFIX "_orig_mod." /* which torch.compile() puts before every name */
@@ -56,7 +57,7 @@ static bool read_geometry(const pickle_value *sides, const pickle_value *strides
 
 static bool place_in_storage(strided_view *view, const torch_storage *storage, uint64_t first_element, qerror *err) {
     uint64_t span, skipped;
-    if (!view_span(view, &span) || !checked_mul(span ? first_element : 0, view->element_bytes, &skipped) ||
+    if (!view_span(view, &span) || ckd_mul(&skipped, span ? first_element : 0, view->element_bytes) ||
         skipped > storage->bytes || span > storage->bytes - skipped)
         return fail(err, "it reaches beyond its storage; download the file again");
     view->offset = storage->offset + skipped;

@@ -5,6 +5,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdckdint.h>
 
 enum { STEPS_PER_FMOD = 200 }; /* it takes time in proportion to the gap between the exponents */
 
@@ -61,7 +62,7 @@ static value interpolated(context *cx, value pattern, value operand) {
 static bool power_overflows(int64_t base, int64_t exponent, int64_t *power) {
     *power = exponent ? base : 1;
     for (; base > 1 && exponent > 1; exponent--)
-        if (__builtin_mul_overflow(*power, base, power)) return true;
+        if (ckd_mul(power, *power, base)) return true;
     return false;
 }
 
@@ -69,9 +70,9 @@ static value integer_arithmetic(context *cx, operation op, int64_t a, int64_t b)
     int64_t result = 0;
     bool overflow;
     switch (op) {
-    case OP_ADD: overflow = __builtin_add_overflow(a, b, &result); break;
-    case OP_SUBTRACT: overflow = __builtin_sub_overflow(a, b, &result); break;
-    case OP_MULTIPLY: overflow = __builtin_mul_overflow(a, b, &result); break;
+    case OP_ADD: overflow = ckd_add(&result, a, b); break;
+    case OP_SUBTRACT: overflow = ckd_sub(&result, a, b); break;
+    case OP_MULTIPLY: overflow = ckd_mul(&result, a, b); break;
     case OP_POWER: overflow = power_overflows(a, b, &result); break;
     default:
         if (b == 0) context_fail(cx, "division by zero");
