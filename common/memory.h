@@ -11,7 +11,7 @@
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define MIN_OF(a, b) ((a) < (b) ? (a) : (b))
 #define MAX_OF(a, b) ((a) > (b) ? (a) : (b))
-#define DIV_UP(value, step) (((value) + (step)-1) / (step))
+#define DIV_UP(value, step) (((value) + (step) - 1) / (step))
 #define ROUND_UP(value, step) (DIV_UP(value, step) * (step))
 
 /* Passes on what a library allocated, or ends the program if that is NULL. */

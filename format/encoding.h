@@ -113,7 +113,7 @@ static inline const float *matrix_column_scales(const matrix_layout *layout, con
  * lowest bits. A block stores them in that order, and a plane of p bits takes p lines. So the bits of the code and
  * the lines of the block that precede a plane are the same number. These are macros so that device code can use them.
  */
-#define PLANE_START(bits, plane) ((bits) & ~(2 * (plane)-1))
+#define PLANE_START(bits, plane) ((bits) & ~(2 * (plane) - 1))
 #define PLANE_LINE(bits, plane, quad) (PLANE_START(bits, plane) + (quad) * (plane) / 8)
 #define PLANE_SHIFT(plane, quad) ((quad) * (plane) % 8)
 #define PLANE_MASK(plane) (0x01010101U * ((1U << (plane)) - 1))

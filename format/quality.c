@@ -3,8 +3,7 @@
 #include "common/memory.h"
 #include "common/text.h"
 
-#define FIELD(name, needs_reference) \
-    { #name, offsetof(quality, name), needs_reference }
+#define FIELD(name, needs_reference) {#name, offsetof(quality, name), needs_reference}
 
 static const struct {
     const char *key;

@@ -99,15 +99,16 @@ TIDY_TARGETS = $(addprefix tidy/,$(call source_files,c))
 TIDY_FLAGS := -std=c23 -D_GNU_SOURCE -I. -fopenmp $(TIDY_FLAGS_CUDA) -DSIMD_HEADER='"runtime/cpu/simd_$(firstword $(ISAS)).h"'
 
 tidy/%:
-	clang-tidy --quiet $* -- $(TIDY_FLAGS) 2>/dev/null
+	clang-tidy-22 --quiet $* -- $(TIDY_FLAGS) 2>/dev/null
 
 lint:
-	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) clang-format clang-tidy libomp-dev)
-	clang-format --dry-run -Werror $(call source_files,c h cu cuh cpp)
+	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) clang-format-22 clang-tidy-22 libomp-22-dev)
+	clang-format-22 --dry-run -Werror $(call source_files,c h cu cuh cpp)
 	$(MAKE) $(VENV)/lint.installed $(TIDY_TARGETS)
 	$(VENV)/bin/ruff check tests
 	$(VENV)/bin/ruff format --check tests
 
 format: $(VENV)/lint.installed
-	clang-format -i $(call source_files,c h cu cuh cpp)
+	$(call install_missing,clang-format-22)
+	clang-format-22 -i $(call source_files,c h cu cuh cpp)
 	$(VENV)/bin/ruff format tests

@@ -122,8 +122,7 @@ static value compares(context *cx, const builtin_call *call) {
     return value_operate(cx, (operation)call->variant, call->subject, call->args[0]);
 }
 
-#define COMPARISON(name, op) \
-    { name, compares, 1, {"other"}, .variant = (op) }
+#define COMPARISON(name, op) {name, compares, 1, {"other"}, .variant = (op)}
 
 const builtin template_tests[] = {
     {"defined", is_of_kind, .variant = ~KIND(UNDEFINED)},

@@ -10,8 +10,7 @@
 
 enum { TOKENS = 70 }; /* past the windows and the short contexts */
 
-static void see_nothing(void *, const qtensor *, const float *, const float *,
-                        uint32_t) {
+static void see_nothing(void *, const qtensor *, const float *, const float *, uint32_t) {
 }
 
 static double dot(const float *a, const float *b, size_t count) {

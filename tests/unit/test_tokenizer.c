@@ -50,7 +50,7 @@ static size_t count_specials(const tokenizer *subject, token_list ids) {
 /* Words, spellings, marks and stray bytes. */
 static void make_random_text(random_state *random, buffer *text) {
     static const char *const parts[] = {"the",    " ",      "\n", "<s>", "</s>", "<", "s>",
-                                        "\ufdd0", "\ufdd1", "é",  "日",  "🦙", "12"};
+                                        "\ufdd0", "\ufdd1", "é",  "日",  "🦙",   "12"};
     buffer_truncate(text, 0);
     for (uint32_t left = 1 + random_below(random, 16); left > 0; left--) {
         if (random_below(random, 4) == 0)

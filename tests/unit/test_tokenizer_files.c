@@ -4,8 +4,7 @@
 
 #include <unistd.h>
 
-#define BYTES(literal) \
-    { literal, sizeof(literal) - 1 }
+#define BYTES(literal) {literal, sizeof(literal) - 1}
 #define PIECE_A "\n\3\n\1a"
 #define UNKNOWN_PIECE "\n\5\n\1?\x18\2"
 #define BPE "\x12\2\x18\2"
