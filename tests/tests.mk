@@ -36,16 +36,28 @@ AARCH64_LIBRARIES := $(addprefix $(AARCH64_ROOT)/,usr/lib/aarch64-linux-gnu lib/
 AARCH64_PACKAGES := $(filter lib%,$(filter-out libc6-dev libedit-dev libopenblas-dev,$(BUILD_PACKAGES))) libcmocka-dev '^libzip[0-9]+(t64)?$$'
 AARCH64_LDFLAGS := -Wl,--disable-new-dtags $(foreach folder,$(AARCH64_LIBRARIES),-L$(folder) -Wl,-rpath,$(folder))
 AARCH64_TESTS := $(addprefix $(AARCH64)/tests/unit/test_,cpu methods model)
+# Debian's cross compiler has no C23, and conda-forge's may be one release behind the native one.
+AARCH64_OLDEST_GCC := 15
+AARCH64_TOOLCHAIN := $(abspath $(AARCH64))/toolchain
+AARCH64_TOOLS := $(AARCH64_TOOLCHAIN)/bin/aarch64-conda-linux-gnu-
+AARCH64_EMULATOR := qemu-aarch64 -cpu neoverse-n1 -L $(AARCH64_TOOLCHAIN)/aarch64-conda-linux-gnu/sysroot
+
+$(AARCH64_TOOLS)gcc:
+	command -v micromamba >/dev/null || { echo "The cross compiler is installed with micromamba, which was not found." >&2; exit 1; }
+	echo "Installing a cross compiler in $(AARCH64_TOOLCHAIN)"
+	rm -rf $(AARCH64_TOOLCHAIN)
+	micromamba create --quiet --yes --prefix $(AARCH64_TOOLCHAIN) --override-channels --channel conda-forge \
+	    'gcc_impl_linux-aarch64>=$(AARCH64_OLDEST_GCC)' 'sysroot_linux-aarch64>=2.34'
 
 $(AARCH64_ROOT):
 	tests/unpack_arm64_packages.sh $@ $(AARCH64_PACKAGES)
 
 test-aarch64:
-	$(call install_missing,gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
-	$(MAKE) $(AARCH64_ROOT)
-	$(MAKE) $(AARCH64_TESTS) BUILD=$(AARCH64) CC=aarch64-linux-gnu-gcc AR=aarch64-linux-gnu-ar NVCC= \
-	    CPPFLAGS='-isystem $(AARCH64_ROOT)/usr/include' LDFLAGS='$(AARCH64_LDFLAGS)'
-	EMULATOR='qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu' tests/run.sh $(AARCH64_TESTS)
+	$(call install_missing,qemu-user)
+	$(MAKE) $(AARCH64_TOOLS)gcc $(AARCH64_ROOT)
+	$(MAKE) $(AARCH64_TESTS) BUILD=$(AARCH64) CC=$(AARCH64_TOOLS)gcc AR=$(AARCH64_TOOLS)ar NVCC= \
+	    OLDEST_GCC=$(AARCH64_OLDEST_GCC) CPPFLAGS='-isystem $(AARCH64_ROOT)/usr/include' LDFLAGS='$(AARCH64_LDFLAGS)'
+	EMULATOR='$(AARCH64_EMULATOR)' tests/run.sh $(AARCH64_TESTS)
 
 # One Python environment, to which each target adds what it needs.
 VENV ?= $(BUILD)/venv
