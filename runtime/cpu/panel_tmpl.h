@@ -81,7 +81,7 @@ __attribute__((noinline)) static void load_second_level(const matrix_view *matri
 }
 
 ALWAYS_INLINE vf load_nested_scales(const matrix_view *matrix, const uint8_t *entries, vf second_level) {
-    vf mapped = {};
+    vf mapped;
     UNROLLED for (size_t lane = 0; lane < LANES; lane++) {
         mapped[lane] = nested_of(matrix)->map[entries[lane]];
     }
@@ -166,7 +166,7 @@ static matrix_view view_of_grid(const cpu_matrix *matrix) {
 }
 
 ALWAYS_INLINE vu repeat_entries(const uint8_t levels[TABLE_ENTRIES]) {
-    vu repeated = {};
+    vu repeated;
     UNROLLED for (size_t at = 0; at < VECTOR_BYTES; at += TABLE_ENTRIES) {
         memcpy((char *)&repeated + at, levels, TABLE_ENTRIES);
     }

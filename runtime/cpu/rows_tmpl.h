@@ -35,11 +35,11 @@ ALWAYS_INLINE void rotate_block(float *values, size_t size) {
     UNROLLED for (size_t i = 0; i < size / LANES; i++) {
         parts[i] = vf_load(values + i * LANES) * vf_load(rotation_signs + i * LANES);
         UNROLLED for (int distance = LANES / 2; distance; distance /= 2) {
-            vf signs = {};
+            float signs[LANES];
             UNROLLED for (int lane = 0; lane < LANES; lane++) {
                 signs[lane] = lane & distance ? -1 : 1;
             }
-            parts[i] = vf_fma(parts[i], signs, vf_swap(parts[i], distance));
+            parts[i] = vf_fma(parts[i], vf_load(signs), vf_swap(parts[i], distance));
         }
     }
     UNROLLED for (size_t distance = size / LANES / 2; distance; distance /= 2) {

@@ -82,13 +82,13 @@ ALWAYS_INLINE vi vi_round(vf value) {
     return (vi)((vu)(value + ROUNDING_SHIFTER) - (vu)vf_all(ROUNDING_SHIFTER));
 }
 
-/* Lane i gets lane i ^ distance. */
+/* Lane i gets lane i ^ distance. GCC makes one shuffle of an array, but not of assignments to a vector's lanes. */
 ALWAYS_INLINE vf vf_swap(vf value, int distance) {
-    vf swapped = {};
+    float swapped[LANES];
     UNROLLED for (int lane = 0; lane < LANES; lane++) {
         swapped[lane] = value[lane ^ distance];
     }
-    return swapped;
+    return vf_load(swapped);
 }
 
 ALWAYS_INLINE float vf_sum(vf value) {
