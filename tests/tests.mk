@@ -31,16 +31,19 @@ test: deps
 # The CPU kernels and whole tiny models, cross-compiled and run on an emulated AArch64 CPU with dot products.
 AARCH64 := $(BUILD)/aarch64
 AARCH64_ROOT := $(abspath $(AARCH64))/root
-AARCH64_LIBRARIES := $(addprefix $(AARCH64_ROOT)/,usr/lib/aarch64-linux-gnu lib/aarch64-linux-gnu)
 # libzip has libraries of its own. Naming its run-time package fetches them, and an old-style run path finds them.
 AARCH64_PACKAGES := $(filter lib%,$(filter-out libc6-dev libedit-dev libopenblas-dev,$(BUILD_PACKAGES))) libcmocka-dev '^libzip[0-9]+(t64)?$$'
-AARCH64_LDFLAGS := -Wl,--disable-new-dtags $(foreach folder,$(AARCH64_LIBRARIES),-L$(folder) -Wl,-rpath,$(folder))
 AARCH64_TESTS := $(addprefix $(AARCH64)/tests/unit/test_,cpu methods model)
 # Debian's cross compiler has no C23, and conda-forge's may be one release behind the native one.
 AARCH64_OLDEST_GCC := 15
 AARCH64_TOOLCHAIN := $(abspath $(AARCH64))/toolchain
 AARCH64_TOOLS := $(AARCH64_TOOLCHAIN)/bin/aarch64-conda-linux-gnu-
 AARCH64_EMULATOR := qemu-aarch64 -cpu neoverse-n1 -L $(AARCH64_TOOLCHAIN)/aarch64-conda-linux-gnu/sysroot
+
+AARCH64_LIBRARIES := $(addprefix $(AARCH64_ROOT)/,usr/lib/aarch64-linux-gnu lib/aarch64-linux-gnu)
+# The compiler's own folder holds libgomp. The shell finds it, since it may not exist yet when make reads this.
+AARCH64_LDFLAGS := -Wl,--disable-new-dtags,-rpath,$$(dirname $$($(AARCH64_TOOLS)gcc -print-libgcc-file-name)) \
+	$(foreach folder,$(AARCH64_LIBRARIES),-L$(folder) -Wl,-rpath,$(folder),-rpath-link,$(folder))
 
 $(AARCH64_TOOLS)gcc:
 	command -v micromamba >/dev/null || { echo "The cross compiler is installed with micromamba, which was not found." >&2; exit 1; }
@@ -56,7 +59,7 @@ test-aarch64:
 	$(call install_missing,qemu-user)
 	$(MAKE) $(AARCH64_TOOLS)gcc $(AARCH64_ROOT)
 	$(MAKE) $(AARCH64_TESTS) BUILD=$(AARCH64) CC=$(AARCH64_TOOLS)gcc AR=$(AARCH64_TOOLS)ar NVCC= \
-	    OLDEST_GCC=$(AARCH64_OLDEST_GCC) CPPFLAGS='-isystem $(AARCH64_ROOT)/usr/include' LDFLAGS='$(AARCH64_LDFLAGS)'
+	    OLDEST_GCC=$(AARCH64_OLDEST_GCC) CPPFLAGS='-isystem $(AARCH64_ROOT)/usr/include' LDFLAGS="$(AARCH64_LDFLAGS)"
 	EMULATOR='$(AARCH64_EMULATOR)' tests/run.sh $(AARCH64_TESTS)
 
 # One Python environment, to which each target adds what it needs.
