@@ -10,15 +10,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool fail_at(const char *text, size_t first_line, size_t offset, const char *problem, qerror *err) {
+static void error_at(const char *text, size_t first_line, size_t offset, const char *problem, qerror *err) {
     size_t line = first_line, column = 1;
     for (size_t i = 0; i < offset; i++) {
         bool starts_character = (text[i] & 0xc0) != 0x80;
         line += text[i] == '\n';
         column = text[i] == '\n' ? 1 : column + starts_character;
     }
-    return fail(err, "line %zu, column %zu: %s", line, column, problem);
+    error_set(err, "line %zu, column %zu: %s", line, column, problem);
 }
+
+#define fail_at(...) (error_at(__VA_ARGS__), always_false())
 
 /* cJSON reads a malformed \u escape as NUL, and NUL ends its strings. */
 static bool is_safe_unicode_escape(const char *digits) {
@@ -33,8 +35,11 @@ static bool prepare_for_cjson(const char *text, size_t size, size_t first_line, 
     for (size_t at = 0; at < size; at++) {
         if (text[at] == '\0') return fail_at(text, first_line, at, "a NUL byte; JSON must be UTF-8 text", err);
         if (text[at] == '"') in_string = !in_string;
-        if (in_string && text[at] == '\\' && text[++at] == 'u' && !is_safe_unicode_escape(text + at + 1))
-            return fail_at(text, first_line, at, "a \\u escape that is malformed or stands for NUL", err);
+        if (in_string && text[at] == '\\') {
+            at++;
+            if (text[at] == 'u' && !is_safe_unicode_escape(text + at + 1))
+                return fail_at(text, first_line, at, "a \\u escape that is malformed or stands for NUL", err);
+        }
         if (in_string || !(text[at] == 'N' || text[at] == 'I' || text[at] == '-')) continue;
         for (size_t i = 0; i < COUNT_OF(non_finite); i++) {
             if (at < copied || !text_starts_with(text + at, non_finite[i])) continue;
@@ -81,7 +86,7 @@ cJSON *json_parse_line(const char *text, size_t size, size_t first_line, qerror 
         const char *end = prepared.data;
         value = cJSON_ParseWithLengthOpts(prepared.data, prepared.size + 1, &end, true);
         size_t offset = (size_t)(end - prepared.data);
-        if (!value) fail_at(prepared.data, first_line, offset, name_mistake(&prepared, offset), err);
+        if (!value) error_at(prepared.data, first_line, offset, name_mistake(&prepared, offset), err);
     }
     buffer_free(&ended);
     buffer_free(&prepared);

@@ -3,6 +3,7 @@
 #include "common/text.h"
 #include "common/version.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <getopt.h>
 #include <stdarg.h>
@@ -116,6 +117,7 @@ void command_line_parse(command_line *line, int argc, char **argv) {
     }
     while (optind < argc)
         add_operand(line, &operands, argv[optind++]);
+    assert(line->required_operands <= MAX_OPERANDS);
     if (operands < line->required_operands) usage_error(line, "%s is missing", line->operand_names[operands]);
 }
 

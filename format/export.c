@@ -124,8 +124,10 @@ static bool write_shard(exporter *job, const char *name, const qtensor *tensors,
 
 static size_t shard_end(const qtensor *tensors, size_t count, size_t first, uint64_t shard_bytes) {
     size_t end = first + 1;
-    for (uint64_t bytes = exported_bytes(&tensors[first]); end < count; end++)
-        if ((bytes += exported_bytes(&tensors[end])) > shard_bytes) break;
+    for (uint64_t bytes = exported_bytes(&tensors[first]); end < count; end++) {
+        bytes += exported_bytes(&tensors[end]);
+        if (bytes > shard_bytes) break;
+    }
     return end;
 }
 

@@ -120,7 +120,8 @@ static bool return_through(const gradient_job *job, const linear_part *part, ope
     for (uint32_t first = 0; ok && first < layout->rows; first += step) {
         uint32_t rows = MIN_OF(step, layout->rows - first);
         operand own = {gradients.values + first, .stride = gradients.stride};
-        if (!(ok = source_matrix_read(&matrix, first, rows, weights, err))) break;
+        ok = source_matrix_read(&matrix, first, rows, weights, err);
+        if (!ok) break;
         add_concerns(weights, rows, columns, own, tokens.count, concerns);
         add_product(job->math, (product){tokens.count,
                                          rows,

@@ -2,6 +2,8 @@
 
 #include "runtime/forward.h"
 
+#include <assert.h>
+
 static bool is_quantized(const qtensor *matrix) {
     return !encoding_is_float(matrix->layout.encoding);
 }
@@ -22,6 +24,7 @@ static void add_readers(shared_input *input, const linear_stack *stack) {
 
 /* The last rows of the stack before, where dividing one of them divides the channels that it makes and nothing else. */
 static void produce_from(const linear_stack *before, uint32_t run, uint32_t copies, shared_input *input) {
+    assert(before->count > 0);
     module last = before->parts[before->count - 1];
     if (!is_quantized(last.weight)) return; /* floats would have to be rounded again */
     input->producer = last;

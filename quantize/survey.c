@@ -5,6 +5,7 @@
 #include "quantize/feedback.h"
 #include "quantize/tape.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -252,6 +253,7 @@ static bool go_back(survey *self, float *scratch, qerror *err) {
 }
 
 static const qtensor *expert_matrix(const expert *own, uint32_t part) {
+    assert(own->in.count <= MAX_LINEAR_PARTS);
     return (part < own->in.count ? own->in.parts[part] : own->out.parts[0]).weight;
 }
 

@@ -87,7 +87,8 @@ static bool parse_piece(span message, piece *entry, qerror *err) {
 static bool parse_next_piece(model_file *file, span message, qerror *err) {
     if (file->count == TOKENIZER_MAX_TOKENS) return fail(err, "more than %d pieces", TOKENIZER_MAX_TOKENS);
     file->pieces = must_reserve(file->pieces, &file->capacity, file->count + 1, sizeof *file->pieces);
-    return parse_piece(message, &file->pieces[file->count++], err) || fail_in(err, "piece %zu", file->count - 1);
+    size_t index = file->count++;
+    return parse_piece(message, &file->pieces[index], err) || fail_in(err, "piece %zu", index);
 }
 
 static bool parse_settings(model_file *file, uint64_t message_number, span message, qerror *err) {

@@ -37,6 +37,7 @@ bool zip_directory_read(const input_file *file, arena *memory, zip_entry **entri
     FILE *stream = fopen(file->path, "rbe");
     if (!stream) return fail(err, "%s", strerror(errno));
     zip_t *zip = open_zip(stream);
+    // NOLINTNEXTLINE(clang-analyzer-unix.Stream): libzip closes it
     if (!zip) return fail(err, "the zip file is damaged or was cut short; download it again");
     *count = (size_t)zip_get_num_entries(zip, 0);
     *entries = arena_alloc(memory, *count, sizeof **entries);

@@ -224,7 +224,8 @@ static bool take_turn(conversation *talk, const char *line, qerror *err) {
         signal(SIGINT, usual);
         if (ok) print_ending(talk->run, &talk->voice, &prompt, &result);
         if (ok) say(talk, "assistant", result.sequences->reply.text.data);
-    } else if ((ok = isatty(STDIN_FILENO))) {
+    } else if (isatty(STDIN_FILENO)) {
+        ok = true;
         error_print("qrun", err);
         go_back(talk, messages, transcript_bytes);
     }

@@ -7,7 +7,7 @@
 #include <float.h>
 #include <math.h>
 
-static_assert((int)SLICE_POSITIONS == MAX_HEAD_SIZE, "queries and weights are the same kind of factor");
+static_assert((size_t)SLICE_POSITIONS == MAX_HEAD_SIZE, "queries and weights are the same kind of factor");
 
 enum { TILE_ROWS = 6, MAX_TILE_VECTORS = MIN_OF(4, HEAD_ALIGNMENT / LANES) };
 

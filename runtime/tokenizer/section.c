@@ -98,7 +98,7 @@ static const char *take(reader *in, size_t size, const char *what) {
 
 static void read_bytes(reader *in, void *out, size_t size, const char *what) {
     const char *bytes = take(in, size, what);
-    if (bytes) memcpy(out, bytes, size);
+    if (in->ok) memcpy(out, bytes, size);
 }
 
 /* `row_size` is a multiple of 4. */

@@ -123,8 +123,9 @@ static void flush_composed(decomposed_run *run, buffer *out) {
             end++;
         if (end - start > 1) order_marks(run, start, end - start);
     }
-    utf8proc_ssize_t count =
-        utf8proc_normalize_utf32(run->codes, (utf8proc_ssize_t)run->count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+    // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the options are flags
+    utf8proc_option_t options = UTF8PROC_COMPOSE | UTF8PROC_STABLE;
+    utf8proc_ssize_t count = utf8proc_normalize_utf32(run->codes, (utf8proc_ssize_t)run->count, options);
     for (utf8proc_ssize_t i = 0; i < count; i++) {
         utf8proc_uint8_t bytes[MAX_UTF8_BYTES];
         buffer_append(out, bytes, (size_t)utf8proc_encode_char(run->codes[i], bytes));

@@ -18,7 +18,7 @@ void run(int expected_status, const char *format, ...) {
         must_format("PATH=$(realpath \"${QPACK_BUILD:-build}\")/bin:$PATH; cd '%s'; export CUDA_VISIBLE_DEVICES=;"
                     "{ %s; } </dev/null >stdout 2>stderr",
                     scratch_path("."), command);
-    int status = system(script); // NOLINT(cert-env33-c)
+    int status = system(script); // NOLINT(bugprone-command-processor,cert-env33-c)
     buffer_free(&out);
     buffer_free(&errors);
     cJSON_Delete(result);

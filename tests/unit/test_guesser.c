@@ -15,12 +15,12 @@ static effort write_text_with(guesser guess, const int32_t *text, size_t count, 
     effort spent = {0};
     for (guesser_follow(&guess, text, count); count < LENGTH; spent.passes++) {
         int32_t guesses[MAX_GUESSES];
-        size_t made = guesser_guess(&guess, text, count, LENGTH - count - 1, guesses), row = 0;
+        size_t made = guesser_guess(&guess, text, count, LENGTH - count - 1, guesses);
         guesser_time(&guess, made, 1 + cost * (double)made);
         spent.guesses += made;
-        do
+        guesser_follow(&guess, text, ++count);
+        for (size_t row = 0; row < made && guesses[row] == text[count - 1]; row++)
             guesser_follow(&guess, text, ++count);
-        while (row < made && guesses[row++] == text[count - 1]);
     }
     assert_int_equal(count, LENGTH);
     return spent;
