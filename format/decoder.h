@@ -52,19 +52,19 @@ typedef struct {
 typedef struct {
     const qtensor *weight, *bias;
     uint32_t slice;
-} module;
+} decoder_module;
 
 /* Linear layers that read the same input and whose outputs are laid end to end. */
 typedef struct {
     uint32_t count;
-    module parts[MAX_LINEAR_PARTS];
+    decoder_module parts[MAX_LINEAR_PARTS];
 } linear_stack;
 
 /* A layer is four of these in a row; the model ends with a fifth. A module without a weight is left out. */
 typedef struct {
-    module norm; /* of the input */
+    decoder_module norm; /* of the input */
     linear_stack linear;
-    module output_norm, sum_norm; /* where the result is added to the token's state: of the result, and of the sum */
+    decoder_module output_norm, sum_norm; /* where the result is added to the token's state: of the result, and of the sum */
 } decoder_stage;
 
 typedef enum { STAGE_QKV, STAGE_ATTENTION_OUT, STAGE_MLP_IN, STAGE_MLP_OUT, LAYER_STAGES } stage_role;
@@ -74,7 +74,7 @@ enum { NO_ROPE = MAX_ROPES };
 typedef struct {
     uint32_t window; /* a query sees this many positions, its own included; 0 for all */
     uint32_t rope;   /* one of the shape's tables, or NO_ROPE */
-    module query_norm, key_norm;
+    decoder_module query_norm, key_norm;
 } decoder_attention;
 
 typedef struct {

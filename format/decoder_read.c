@@ -104,7 +104,7 @@ static bool check_matrix(const qtensor *tensor, uint32_t min_rows, uint32_t colu
                 tensor->name);
 }
 
-static bool read_module(reader *in, const cJSON *object, module *out) {
+static bool read_module(reader *in, const cJSON *object, decoder_module *out) {
     if (!check_keys(in, object, KEYS("weight", "bias", "slice"), 0) ||
         !read_tensor(in, object, "weight", &out->weight) || !read_tensor(in, object, "bias", &out->bias))
         return false;
@@ -113,7 +113,7 @@ static bool read_module(reader *in, const cJSON *object, module *out) {
 }
 
 /* It may be absent. */
-static bool read_norm(reader *in, const cJSON *holder, const char *key, uint32_t length, module *norm) {
+static bool read_norm(reader *in, const cJSON *holder, const char *key, uint32_t length, decoder_module *norm) {
     const cJSON *object = json_member(holder, key);
     return !object || (read_module(in, object, norm) && check_vector(norm->weight, length, in->err) &&
                        check_vector(norm->bias, length, in->err));
@@ -132,7 +132,7 @@ static bool read_stack(reader *in, const cJSON *parts, uint32_t columns, bool is
         return fail(in->err, "expected a list of at most %d linear layers", MAX_LINEAR_PARTS);
     const cJSON *part;
     cJSON_ArrayForEach(part, parts) {
-        module *linear = &stack->parts[stack->count++];
+        decoder_module *linear = &stack->parts[stack->count++];
         if (!read_module(in, part, linear) ||
             !check_matrix(linear->weight, 1, columns, !is_normed && count == 1, in->err) ||
             !check_vector(linear->bias, linear->weight->layout.rows, in->err))

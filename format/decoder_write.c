@@ -6,7 +6,7 @@ static void add_name(cJSON *object, const char *key, const qtensor *tensor) {
     if (tensor) cJSON_AddStringToObject(object, key, tensor->name);
 }
 
-static cJSON *module_to_json(const module *source) {
+static cJSON *module_to_json(const decoder_module *source) {
     cJSON *object = must(cJSON_CreateObject());
     add_name(object, "weight", source->weight);
     add_name(object, "bias", source->bias);
@@ -14,7 +14,7 @@ static cJSON *module_to_json(const module *source) {
     return object;
 }
 
-static void add_module(cJSON *object, const char *key, const module *source) {
+static void add_module(cJSON *object, const char *key, const decoder_module *source) {
     if (source->weight) cJSON_AddItemToObject(object, key, module_to_json(source));
 }
 

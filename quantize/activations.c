@@ -31,7 +31,7 @@ static entry find_entry(const activations_file *self, const inventory_item *item
     return (entry){0};
 }
 
-static const inventory_item *item_of(const inventory *stock, module reader) {
+static const inventory_item *item_of(const inventory *stock, decoder_module reader) {
     return &stock->items[inventory_index(stock, reader.weight)];
 }
 
@@ -265,7 +265,7 @@ static void list_tensor(listing *list, const char *name, const char *suffix, ten
 }
 
 static void list_input(listing *list, shared_input input) {
-    for (const module *reader = input.direct; reader < input.direct + input.direct_count; reader++) {
+    for (const decoder_module *reader = input.direct; reader < input.direct + input.direct_count; reader++) {
         uint64_t *place = &list->places[inventory_index(list->stock, reader->weight)];
         if (*place) continue;
         *place = list->bytes;
@@ -278,7 +278,7 @@ static void list_input(listing *list, shared_input input) {
 static bool copy_input(const listing *list, shared_input input, const uint8_t *stats, const output_file *out,
                        uint64_t data_start, qerror *err) {
     size_t magnitude_bytes = input.channels * sizeof(float), block_bytes = covariance_bytes(input.channels);
-    for (const module *reader = input.direct; reader < input.direct + input.direct_count; reader++) {
+    for (const decoder_module *reader = input.direct; reader < input.direct + input.direct_count; reader++) {
         uint64_t experts = fused_experts(reader->weight), slice = experts ? reader->slice : 0;
         uint64_t magnitudes = data_start + list->places[inventory_index(list->stock, reader->weight)];
         uint64_t blocks = magnitudes + MAX_OF(experts, 1) * magnitude_bytes;

@@ -109,7 +109,7 @@ bool awq_search_scales(const inventory *stock, const shared_input *input, const 
     double losses[CANDIDATES] = {0};
     bool ok = true;
     for (uint32_t i = 0; ok && i < input->reader_count; i++) {
-        module reader = input_reader(input, i);
+        decoder_module reader = input_reader(input, i);
         if (encoding_is_float(reader.weight->layout.encoding)) continue;
         source_matrix matrix;
         ok = source_matrix_open(&matrix, stock, inventory_index(stock, reader.weight), reader.slice, err) &&

@@ -25,12 +25,12 @@ static bool scale_input(const layer_packer *job, shared_input input, input_stats
     return awq_search_scales(job->stock, &input, stats, out->scales, err);
 }
 
-static bool is_module(module candidate, module wanted) {
+static bool is_module(decoder_module candidate, decoder_module wanted) {
     return candidate.weight == wanted.weight && candidate.slice == wanted.slice;
 }
 
 /* NULL unless the scales are folded into this vector or matrix. */
-static const float *row_divisors(const scaled_input *scaled, module target, arena *memory) {
+static const float *row_divisors(const scaled_input *scaled, decoder_module target, arena *memory) {
     const shared_input *input = &scaled->input;
     if (!scaled->scales || input->home != SCALES_IN_PRODUCER ||
         (!is_module(input->producer, target) && target.weight != input->producer.bias))
@@ -43,7 +43,7 @@ static const float *row_divisors(const scaled_input *scaled, module target, aren
     return divisors;
 }
 
-static bool is_read_by(const shared_input *input, module matrix) {
+static bool is_read_by(const shared_input *input, decoder_module matrix) {
     for (uint32_t i = 0; i < input->reader_count; i++)
         if (is_module(input_reader(input, i), matrix)) return true;
     return false;
@@ -74,7 +74,7 @@ static bool find_feedback(const layer_packer *job, scaled_input *scaled, const q
 static bool pack_piece(const layer_packer *job, size_t index, uint32_t slice, input_list inputs, error_sums *errors,
                        qerror *err) {
     const qtensor *tensor = &job->stock->tensors[index];
-    const module target = {tensor, NULL, slice};
+    const decoder_module target = {tensor, NULL, slice};
     arena memory = {0};
     clip_metric clipping = {0};
     adjustment change = {0};

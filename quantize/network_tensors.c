@@ -88,7 +88,7 @@ static bool take_vector(const builder *b, network_part part, const char *paramet
     return *vector != NULL;
 }
 
-static bool take_norm(const builder *b, network_part part, uint32_t length, module *norm) {
+static bool take_norm(const builder *b, network_part part, uint32_t length, decoder_module *norm) {
     return take_vector(b, part, "weight", length, &norm->weight) &&
            (b->config->shape.norm != NORM_LAYER || take_vector(b, part, "bias", length, &norm->bias));
 }
@@ -118,7 +118,7 @@ static qtensor *take_linear(const builder *b, network_part part, linear_form for
     if (!weight) return NULL;
     weight->transposed = is_transposed(b, part);
     weight->slices = MAX_OF(form.experts, 1);
-    module *added = &stack->parts[stack->count++];
+    decoder_module *added = &stack->parts[stack->count++];
     added->weight = weight;
     return !form.has_bias || take_vector(b, part, "bias", form.rows, &added->bias) ? weight : NULL;
 }

@@ -8,7 +8,7 @@ static bool is_quantized(const qtensor *matrix) {
     return !encoding_is_float(matrix->layout.encoding);
 }
 
-module input_reader(const shared_input *input, uint32_t index) {
+decoder_module input_reader(const shared_input *input, uint32_t index) {
     if (index < input->direct_count) return input->direct[index];
     uint32_t among_experts = index - input->direct_count, parts = input->experts->in.count;
     return input->experts[among_experts / parts].in.parts[among_experts % parts];
@@ -25,7 +25,7 @@ static void add_readers(shared_input *input, const linear_stack *stack) {
 /* The last rows of the stack before, where dividing one of them divides the channels that it makes and nothing else. */
 static void produce_from(const linear_stack *before, uint32_t run, uint32_t copies, shared_input *input) {
     assert(before->count > 0);
-    module last = before->parts[before->count - 1];
+    decoder_module last = before->parts[before->count - 1];
     if (!is_quantized(last.weight)) return; /* floats would have to be rounded again */
     input->producer = last;
     input->run = run;

@@ -15,7 +15,7 @@ typedef struct {
 
     /* The first readers get every token that the input has. After them may come the experts' first halves. */
     uint32_t reader_count, direct_count;
-    module direct[2 * MAX_LINEAR_PARTS];
+    decoder_module direct[2 * MAX_LINEAR_PARTS];
     const expert *experts;
 
     bool uses_awq, uses_gptq, has_open_scheme; /* each of any reader */
@@ -24,11 +24,11 @@ typedef struct {
 
     /* Each row of the producer from `first_row` on makes `copies` channels, `run` apart: a value head serves several
      * query heads. */
-    module producer;
+    decoder_module producer;
     uint32_t first_row, run, copies;
 } shared_input;
 
-module input_reader(const shared_input *input, uint32_t index);
+decoder_module input_reader(const shared_input *input, uint32_t index);
 
 /* The network's layers and its head; 0 without a network. */
 static inline uint32_t layers_and_head(const inventory *stock) {

@@ -7,6 +7,7 @@
 
 #include "format/decoder.h"
 #include "format/qfile.h"
+#include "runtime/draw.h"
 
 /* Under CACHE_INT8, each head of a key or a value is rounded to 127 steps of its largest magnitude. */
 typedef enum { CACHE_F16, CACHE_F32, CACHE_INT8, CACHE_KINDS } cache_kind;
@@ -16,12 +17,16 @@ static inline size_t cache_element_bytes(cache_kind kind) {
 }
 
 typedef struct {
+    uint64_t first, end;
+} byte_range;
+
+typedef struct {
     const qfile *file;
     const decoder_shape *shape; /* its `layers` count the caches */
     uint32_t context;           /* the most positions; the cache takes memory only as it fills */
     cache_kind cache;
     uint8_t *cache_memory; /* or NULL; on the CPU, cpu_cache_bytes() zeroed bytes to keep the caches in */
-    size_t idle_tensors;   /* as in `model` */
+    byte_range weights; /* the part of the file that operations will name; all of it if empty */
 } backend_config;
 
 typedef enum {
@@ -87,6 +92,16 @@ typedef struct {
     bool adds; /* to what `out` holds */
 } row_blend;
 
+/* hidden += each row's chosen experts' results for it, weighted. */
+typedef struct {
+    const expert_mixture *mixture;
+    projection first_half, second_half; /* of the first expert */
+    const float *router_logits;
+    float *hidden;
+    float *inner, *results; /* scratch, with a row for each row's each expert */
+    uint32_t rows;
+} mixture_call;
+
 /* Consecutive tokens of some sequences, all from one position. Whatever their caches hold from there on is overwritten.
  */
 typedef struct {
@@ -128,6 +143,19 @@ typedef struct {
     /* Copies the first positions of one cache to another. */
     void (*copy_cache)(backend *self, uint32_t to, uint32_t from, uint32_t positions);
 
+    /* The next five spare a device from waiting for the host. A back end in the host's memory leaves them NULL. */
+
+    /* Chooses experts and runs them, if it can for so many rows. */
+    bool (*can_mix)(backend *self, const expert_mixture *mixture, uint32_t rows);
+    void (*mix)(backend *self, const mixture_call *call);
+    /* Returns where the tokens will be once finish() has returned: NO_TOKEN for logits that are not all finite. The
+     * logits are in the back end's memory, and the lists in the host's. */
+    const int32_t *(*pick)(backend *self, const token_draw *draws, uint32_t count);
+    /* After begin(): may repeat the operations of an earlier batch that had this form and as many rows. If it returns
+     * false, the caller asks for them, and then calls end_pass(). */
+    bool (*replay)(backend *self, uint64_t form);
+    void (*end_pass)(backend *self);
+
     /* Waits for everything asked so far. Once it has failed, it keeps failing. */
     bool (*finish)(backend *self, qerror *err);
     void (*destroy)(backend *self);
@@ -158,3 +186,6 @@ size_t cpu_cache_bytes(const decoder_shape *shape, uint32_t caches, uint32_t con
 
 /* False, with the reason in one line, if this build or this machine cannot run cuda_backend_open(). */
 bool cuda_is_available(qerror *why);
+
+/* Starts the GPU, which takes a good part of a second, and asks how much of its memory is free. */
+bool cuda_free_bytes(uint64_t *bytes, qerror *err);

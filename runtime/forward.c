@@ -3,10 +3,12 @@
 #include "common/clock.h"
 #include "common/half.h"
 #include "common/memory.h"
+#include "runtime/placement.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MAX_LOGIT_ROWS = 64 }; /* a row can take a megabyte */
 
@@ -30,7 +32,7 @@ static bool alloc_activations(forward *self, qerror *err) {
     const decoder_shape *shape = &self->model->network.shape;
     uint64_t sequences = DIV_UP(self->device_shape.layers, shape->layers);
     self->max_rows = (uint32_t)MIN_OF(self->device->max_batch, sequences * self->context);
-    self->logit_rows = MIN_OF(self->max_rows, MAX_LOGIT_ROWS);
+    self->logit_rows = (uint32_t)MIN_OF(self->max_rows, MAX_OF(MAX_LOGIT_ROWS, sequences));
     self->routes = routing_make(shape, self->max_rows);
     self->calls = must_alloc(shape->experts + 1, sizeof *self->calls);
     return alloc_rows(self, &self->hidden, self->max_rows, shape->width, err) &&
@@ -43,7 +45,7 @@ static bool alloc_activations(forward *self, qerror *err) {
            alloc_rows(self, &self->logits, self->logit_rows, shape->vocabulary, err);
 }
 
-bool forward_open(forward *self, const model *source, const forward_options *options, uint32_t caches, qerror *err) {
+static bool open_for_weights(forward *self, const model *source, const forward_options *options, uint32_t caches, byte_range weights, qerror *err) {
     const decoder_shape *shape = &source->network.shape;
     *self = (forward){source, .context = options->context ? options->context : shape->context, .device_shape = *shape};
     if (self->context > shape->context)
@@ -52,13 +54,24 @@ bool forward_open(forward *self, const model *source, const forward_options *opt
     self->device_shape.layers = caches;
     self->allows_coarse = options->allows_coarse;
     const backend_config config = {source->file,   &self->device_shape,   self->context,
-                                   options->cache, options->cache_memory, source->idle_tensors};
+                                   options->cache, options->cache_memory, weights};
     self->device = options->open_backend(&config, err);
     return self->device && network_plan_load(&self->plan, source, self->device, err) && alloc_activations(self, err) &&
            forward_finish(self, NULL, 0, err);
 }
 
+bool forward_open(forward *self, const model *source, const forward_options *options, uint32_t caches, qerror *err) {
+    if (!open_for_weights(self, source, options, caches, placement_of_model(source), err)) return false;
+    if (!options->offloaded_layers) return true;
+    self->offloaded_layers = options->offloaded_layers;
+    self->offload = must_alloc(1, sizeof *self->offload);
+    const forward_options own = {options->open_offload, self->context, .cache = options->cache};
+    return open_for_weights(self->offload, source, &own, caches, placement_of_layers(source, self->offloaded_layers), err);
+}
+
 void forward_close(forward *self) {
+    if (self->offload) forward_close(self->offload);
+    free(self->offload);
     if (self->device) self->device->ops->destroy(self->device);
     network_plan_free(&self->plan);
     routing_free(&self->routes);
@@ -144,8 +157,6 @@ static void run_stage(forward *self, const layer_plan *layer, stage_role role, c
 static void route_rows(forward *self, const layer_plan *layer, const float *hidden, uint32_t count) {
     const backend_ops *ops = self->device->ops;
     const expert_mixture *mixture = layer->mixture;
-    observe(self, STAGE_MLP_IN, &(projection_call){layer->router, hidden, .count = count});
-    ops->project(self->device, &layer->router, hidden, self->router_logits, count);
     ops->download(self->device, self->routes.logits, self->router_logits, (size_t)count * mixture->count);
     wait_for_device(self);
     routing_choose(&self->routes, mixture, count);
@@ -186,26 +197,50 @@ static void run_experts(forward *self, const layer_plan *layer, stage_role role,
     account(self, (int)role);
 }
 
+/* The shared expert's first half goes before, since the mixture changes its input. */
+static bool mix_on_device(forward *self, const expert_mixture *mixture, const projection_call *in, const projection_call *out) {
+    const backend_ops *ops = self->device->ops;
+    const mixture_call call = {mixture,
+                               unbiased_projection(&mixture->experts->in, in->what.norm, in->what.output),
+                               unbiased_projection(&mixture->experts->out, (norm_vectors){}, OUTPUT_STORE),
+                               self->router_logits, out->out,
+                               self->mlp + (size_t)in->count * self->model->network.shape.mlp_width, self->expert_rows, in->count};
+    if (!ops->can_mix || !ops->can_mix(self->device, mixture, in->count)) return false;
+    ops->project_group(self->device, in, in->what.count > 0);
+    ops->mix(self->device, &call);
+    ops->project_group(self->device, out, out->what.count > 0);
+    account(self, STAGE_MLP_IN);
+    return true;
+}
+
 static void run_mixture(forward *self, const layer_plan *layer, float *hidden, uint32_t first) {
     const backend_ops *ops = self->device->ops;
     const stage_plan *last = &layer->stages[STAGE_MLP_OUT];
     const projection_call in = call_from(self, &layer->stages[STAGE_MLP_IN].what, hidden, self->mlp, first);
     const projection_call out = call_from(self, &last->what, self->mlp, hidden, first);
-    route_rows(self, layer, hidden, in.count);
-    run_experts(self, layer, STAGE_MLP_IN, &in);
-    run_experts(self, layer, STAGE_MLP_OUT, &out);
-    ops->blend(self->device, &(row_blend){self->routes.results, in.count, layer->mixture->chosen, true},
-               self->expert_rows, hidden);
+    observe(self, STAGE_MLP_IN, &(projection_call){layer->router, hidden, .count = in.count});
+    ops->project(self->device, &layer->router, hidden, self->router_logits, in.count);
+    if (!mix_on_device(self, layer->mixture, &in, &out)) {
+        route_rows(self, layer, hidden, in.count);
+        run_experts(self, layer, STAGE_MLP_IN, &in);
+        run_experts(self, layer, STAGE_MLP_OUT, &out);
+        ops->blend(self->device, &(row_blend){self->routes.results, in.count, layer->mixture->chosen, true},
+                   self->expert_rows, hidden);
+    }
     if (last->sum_norm.gain) ops->normalize(self->device, last->sum_norm, hidden, hidden, in.count);
     account(self, WORK_ROUTING);
+}
+
+static bool takes_second_rope(const forward *self) {
+    uint32_t length = MAX_OF(self->text_length, self->batch.position + self->batch.count);
+    return !forward_shares_keys(&self->model->network.shape, 0, length);
 }
 
 void forward_layer(forward *self, uint32_t index, uint32_t first_cache, uint32_t first_wanted) {
     const decoder_shape *shape = &self->model->network.shape;
     const layer_plan *layer = &self->plan.layers[index];
     attention_form form = layer->attention;
-    uint32_t length = MAX_OF(self->text_length, self->batch.position + self->batch.count);
-    if (form.rope == 0 && !forward_shares_keys(shape, 0, length)) form.rope = 1;
+    if (form.rope == 0 && takes_second_rope(self)) form.rope = 1;
     run_stage(self, layer, STAGE_QKV, self->hidden, self->qkv, 0);
     self->device->ops->attend(self->device, &form, first_cache, self->qkv, self->attended);
     account(self, WORK_ATTENTION);
@@ -230,16 +265,52 @@ void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logi
         ops->project(self->device, &self->plan.head_projection, in, self->branch, count);
         in = self->branch;
     }
+    assert(logits || count <= self->logit_rows);
     for (size_t done = 0; done < count; done += self->logit_rows) {
         uint32_t rows = MIN_OF(self->logit_rows, count - (uint32_t)done);
         ops->project(self->device, &self->plan.head, in + done * shape->embedding_width, self->logits, rows);
-        ops->download(self->device, logits + done * shape->vocabulary, self->logits, (size_t)rows * shape->vocabulary);
+        if (logits) ops->download(self->device, logits + done * shape->vocabulary, self->logits, (size_t)rows * shape->vocabulary);
     }
     account(self, WORK_HEAD);
 }
 
 static uint32_t first_cache_of(const forward *self, uint32_t layer) {
     return layer * (self->device_shape.layers / self->model->network.shape.layers);
+}
+
+static void run_layers(forward *self, uint32_t first, uint32_t end, uint32_t first_scored) {
+    for (uint32_t layer = first; layer < end; layer++)
+        forward_layer(self, layer, first_cache_of(self, layer) + self->first_sequence,
+                      layer + 1 < self->model->network.shape.layers ? 0 : first_scored);
+}
+
+/* Whether the device has repeated an earlier pass. If not, end_pass() follows this one. */
+static bool replays(forward *self, uint32_t scored) {
+    uint64_t form = (uint64_t)self->first_sequence << 40 | (uint64_t)self->batch.count << 20 | scored << 1 | takes_second_rope(self);
+    return self->device->ops->replay && !self->profile && self->device->ops->replay(self->device, form);
+}
+
+static void end_pass(forward *self) {
+    if (self->device->ops->end_pass) self->device->ops->end_pass(self->device);
+}
+
+/* The state goes to the other device and back. This one's memory is the host's. */
+static void run_offloaded_layers(forward *self) {
+    forward *other = self->offload;
+    size_t count = (size_t)batch_rows(&self->batch) * self->model->network.shape.width;
+    other->text_length = self->text_length;
+    other->first_sequence = self->first_sequence;
+    other->profile = self->profile;
+    wait_for_device(self);
+    forward_begin(other, self->batch);
+    other->device->ops->upload(other->device, other->hidden, self->hidden, count);
+    if (!replays(other, 0)) {
+        run_layers(other, 0, self->offloaded_layers, 0);
+        end_pass(other);
+    }
+    other->device->ops->download(other->device, self->hidden, other->hidden, count);
+    wait_for_device(other);
+    self->profile_clock = other->profile_clock;
 }
 
 void forward_model(forward *self, uint32_t rough, uint32_t scored, float *logits) {
@@ -249,23 +320,69 @@ void forward_model(forward *self, uint32_t rough, uint32_t scored, float *logits
         self->coarse = (row_range){opening, MAX_OF(opening, rough)};
         self->coarse_table_rows = batch_rows(&self->batch) - opening;
     }
-    forward_embed(self);
-    for (uint32_t layer = 0; layer < layers; layer++)
-        forward_layer(self, layer, first_cache_of(self, layer) + self->first_sequence,
-                      layer + 1 < layers ? 0 : first_scored);
-    forward_head(self, first_scored, scored, logits);
+    bool fits = scored <= self->logit_rows;
+    if (!replays(self, scored)) {
+        forward_embed(self);
+        if (self->offload) run_offloaded_layers(self);
+        run_layers(self, self->offloaded_layers, layers, first_scored);
+        if (fits) forward_head(self, first_scored, scored, NULL);
+        end_pass(self);
+    }
+    if (!fits)
+        forward_head(self, first_scored, scored, logits);
+    else if (logits)
+        self->device->ops->download(self->device, logits, self->logits, (size_t)scored * self->model->network.shape.vocabulary);
 }
 
 void forward_copy_sequence(forward *self, uint32_t to, uint32_t from, uint32_t positions) {
     for (uint32_t layer = 0; layer < self->model->network.shape.layers; layer++) {
         uint32_t first = first_cache_of(self, layer);
-        self->device->ops->copy_cache(self->device, first + to, first + from, positions);
+        backend *device = layer < self->offloaded_layers ? self->offload->device : self->device;
+        device->ops->copy_cache(device, first + to, first + from, positions);
     }
+}
+
+static bool fail_for_logits(const forward *self, qerror *err) {
+    return fail(err, "%s: the logits are not finite; if keys or values overflow 16 bits, qrun's --kv-cache f32 helps",
+                qfile_path(self->model->file));
 }
 
 bool forward_finish(forward *self, const float *logits, size_t rows, qerror *err) {
     if (!self->device->ops->finish(self->device, err)) return false;
-    return isfinite(largest_magnitude(logits, rows * self->model->network.shape.vocabulary)) ||
-           fail(err, "%s: the logits are not finite; if keys or values overflow 16 bits, qrun's --kv-cache f32 helps",
-                qfile_path(self->model->file));
+    if (self->offload && !forward_finish(self->offload, NULL, 0, err)) return false;
+    return isfinite(largest_magnitude(logits, rows * self->model->network.shape.vocabulary)) || fail_for_logits(self, err);
+}
+
+static const float *logits_for(const forward *self, const pick_request *request) {
+    return self->logits + (size_t)request->row * self->model->network.shape.vocabulary;
+}
+
+static bool pick_on_device(forward *self, const pick_request *requests, uint32_t count, int32_t *tokens, qerror *err) {
+    token_draw *draws = must_alloc(count, sizeof *draws);
+    for (const pick_request *own = requests; own < requests + count; own++)
+        draws[own - requests] = sampler_next_draw(own->sampler, logits_for(self, own), own->history, own->history_count);
+    const int32_t *picked = self->device->ops->pick(self->device, draws, count);
+    free(draws);
+    if (!forward_finish(self, NULL, 0, err)) return false;
+    memcpy(tokens, picked, count * sizeof *tokens);
+    return true;
+}
+
+static bool pick_on_host(forward *self, const pick_request *requests, uint32_t count, int32_t *tokens, qerror *err) {
+    if (!forward_finish(self, NULL, 0, err)) return false;
+#pragma omp parallel for if (count > 1)
+    for (uint32_t i = 0; i < count; i++) {
+        const pick_request *own = &requests[i];
+        const float *logits = logits_for(self, own);
+        bool finite = isfinite(largest_magnitude(logits, self->model->network.shape.vocabulary));
+        tokens[i] = finite ? sampler_pick(own->sampler, logits, own->history, own->history_count) : NO_TOKEN;
+    }
+    return true;
+}
+
+bool forward_pick(forward *self, const pick_request *requests, uint32_t count, int32_t *tokens, qerror *err) {
+    if (!(self->device->ops->pick ? pick_on_device : pick_on_host)(self, requests, count, tokens, err)) return false;
+    for (uint32_t i = 0; i < count; i++)
+        if (tokens[i] == NO_TOKEN) return fail_for_logits(self, err);
+    return true;
 }

@@ -4,6 +4,7 @@
 
 #include "runtime/network_plan.h"
 #include "runtime/routing.h"
+#include "runtime/sampler.h"
 
 typedef backend *backend_opener(const backend_config *config, qerror *err);
 
@@ -14,6 +15,10 @@ typedef struct {
     uint8_t *cache_memory; /* as in backend_config */
     uint32_t sequences;    /* the most that a session runs side by side; 0 is 1 */
     bool allows_coarse;    /* lets the back end round to 8 bits where the logits hardly feel it; see forward_model() */
+
+    /* forward_model() runs this many of the first layers on a second back end, which holds their weights alone. */
+    uint32_t offloaded_layers;
+    backend_opener *open_offload;
 } forward_options;
 
 /* Attention dwells on the first tokens of a text and on the latest, so a session keeps this many of each fine. */
@@ -34,13 +39,15 @@ typedef struct {
 } stage_observer;
 
 /* It must stay where it was opened. */
-typedef struct {
+typedef struct forward {
     const model *model;
     backend *device;
     uint32_t context;
     uint32_t max_rows; /* of a batch */
     float *hidden;     /* in the back end's memory: the state of each row between two layers */
     network_plan plan;
+    struct forward *offload; /* or NULL */
+    uint32_t offloaded_layers;
 
     /* The caller may set these. */
     uint32_t text_length;    /* of the whole text, if it goes on after the batch: it may choose the table for RoPE */
@@ -81,7 +88,7 @@ void forward_embed(forward *self);
  * layer's output. */
 void forward_layer(forward *self, uint32_t index, uint32_t first_cache, uint32_t first_wanted);
 
-/* Writes [count, vocabulary] to host memory. */
+/* Writes [count, vocabulary] to host memory. If `logits` is NULL, up to logit_rows stay for forward_pick(). */
 void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logits);
 
 /* All three, for the logits of the last `scored` rows. The caches are divided evenly among the layers, and several
@@ -91,6 +98,16 @@ void forward_model(forward *self, uint32_t rough, uint32_t scored, float *logits
 
 /* Copies the first positions of every layer's cache from one sequence to another. */
 void forward_copy_sequence(forward *self, uint32_t to, uint32_t from, uint32_t positions);
+
+typedef struct {
+    uint32_t row; /* of the logits */
+    sampler *sampler;
+    const int32_t *history;
+    size_t history_count;
+} pick_request;
+
+/* Chooses a token for each request. Waits and fails as forward_finish() does. */
+bool forward_pick(forward *self, const pick_request *requests, uint32_t count, int32_t *tokens, qerror *err);
 
 /* Waits. Fails on damaged weights, and if any of the `rows` of logits is not finite. */
 bool forward_finish(forward *self, const float *logits, size_t rows, qerror *err);

@@ -91,27 +91,33 @@ static bool accept_token(const generator *how, generation *result, size_t sequen
     return own->reason == STOP_REASONS;
 }
 
+static void note_first_token(generation *result) {
+    if (result->prefill_seconds == 0) result->prefill_seconds = clock_seconds() - result->started;
+}
+
 /* Feeds the text's last token and some guesses. Times may steer the guesser only where no result can show it. */
 static bool feed_with_guesses(const generator *how, const token_list *text, size_t wanted, int32_t *fed,
-                              size_t *guesses, float *logits, qerror *err) {
+                              size_t *guesses, qerror *err) {
     size_t most = MIN_OF(wanted - 1, session_room_ahead(how->session) - 1);
     fed[0] = text->ids[text->count - 1];
     *guesses = how->guesser ? guesser_guess(how->guesser, text->ids, text->count, most, fed + 1) : 0;
     double start = clock_seconds();
-    if (!session_feed(how->session, fed, *guesses + 1, *guesses + 1, logits, err)) return false;
+    if (!session_feed(how->session, fed, *guesses + 1, *guesses + 1, NULL, err)) return false;
     if (how->guesser && session_backend(how->session)->ignores_batching)
         guesser_time(how->guesser, *guesses, clock_seconds() - start);
     return true;
 }
 
 /* Every token is sampled just as it would be without guesses. Where it equals the guess, the next logits are ready. */
-static bool decode_alone(const generator *how, token_list *text, float *logits, generation *result, qerror *err) {
+static bool decode_alone(const generator *how, token_list *text, generation *result, qerror *err) {
     int32_t fed[MAX_GUESSES + 1];
     if (how->guesser) how->guesser->match = 0;
     for (size_t row = 0, guesses = 0;;) {
         uint32_t position = (uint32_t)text->count;
-        int32_t token =
-            sampler_pick(how->samplers, logits + row * session_vocabulary(how->session), text->ids, position);
+        int32_t token;
+        if (!session_pick(how->session, &(pick_request){(uint32_t)row, how->samplers, text->ids, position}, 1, &token, err))
+            return false;
+        note_first_token(result);
         bool goes_on = accept_token(how, result, 0, token, position);
         token_list_append(text, token);
         if (how->guesser) guesser_follow(how->guesser, text->ids, text->count);
@@ -122,27 +128,27 @@ static bool decode_alone(const generator *how, token_list *text, float *logits, 
         session_rewind(how->session, position);
         if (!goes_on) return true;
         size_t wanted = how->max_new_tokens - result->sequences->tokens.count;
-        if (!feed_with_guesses(how, text, wanted, fed, &guesses, logits, err)) return false;
+        if (!feed_with_guesses(how, text, wanted, fed, &guesses, err)) return false;
         result->guesses += guesses;
         row = 0;
     }
 }
 
-static bool decode_together(const generator *how, float *logits, generation *result, qerror *err) {
-    size_t vocabulary = session_vocabulary(how->session);
-    uint32_t running = how->sequences, owners[MAX_SEQUENCES], position;
+/* At first all sequences draw from the prompt's one row of logits. */
+static bool decode_together(const generator *how, uint32_t prompt_tokens, generation *result, qerror *err) {
+    uint32_t running = how->sequences, owners[MAX_SEQUENCES], position = 0;
     int32_t tokens[MAX_SEQUENCES];
+    pick_request requests[MAX_SEQUENCES];
     session_branch(how->session, running);
-    for (uint32_t i = 0; i < running; i++) {
+    for (uint32_t i = 0; i < running; i++)
         owners[i] = i;
-        if (i) memcpy(logits + i * vocabulary, logits, vocabulary * sizeof *logits);
-    }
     do {
-#pragma omp parallel for lastprivate(position)
         for (uint32_t i = 0; i < running; i++) {
             const int32_t *history = session_tokens(how->session, i, &position);
-            tokens[i] = sampler_pick(&how->samplers[owners[i]], logits + i * vocabulary, history, position);
+            requests[i] = (pick_request){position == prompt_tokens ? 0 : i, &how->samplers[owners[i]], history, position};
         }
+        if (!session_pick(how->session, requests, running, tokens, err)) return false;
+        note_first_token(result);
         for (uint32_t i = running; i-- > 0;) {
             if (accept_token(how, result, owners[i], tokens[i], position)) continue;
             if (!--running) return true;
@@ -150,16 +156,16 @@ static bool decode_together(const generator *how, float *logits, generation *res
             owners[i] = owners[running];
             tokens[i] = tokens[running];
         }
-    } while (session_step(how->session, tokens, logits, err));
+    } while (session_step(how->session, tokens, NULL, err));
     return false;
 }
 
-static bool decode(const generator *how, const token_list *prompt, float *logits, generation *result, qerror *err) {
+static bool decode(const generator *how, const token_list *prompt, generation *result, qerror *err) {
     if (!how->max_new_tokens) return true;
-    if (how->sequences > 1) return decode_together(how, logits, result, err);
+    if (how->sequences > 1) return decode_together(how, (uint32_t)prompt->count, result, err);
     token_list text = {0};
     token_list_extend(&text, prompt->ids, prompt->count);
-    bool ok = decode_alone(how, &text, logits, result, err);
+    bool ok = decode_alone(how, &text, result, err);
     token_list_free(&text);
     return ok;
 }
@@ -184,14 +190,11 @@ bool generate(const generator *how, const token_list *prompt, generation *result
     uint32_t reused = count_cached(how->session, prompt);
     result->reused_tokens = reused;
     session_rewind(how->session, reused);
-    float *logits =
-        must_alloc(session_vocabulary(how->session), MAX_OF(how->sequences, MAX_GUESSES + 1) * sizeof(float));
-    double start = clock_seconds();
-    bool ok = session_feed(how->session, prompt->ids + reused, prompt->count - reused, 1, logits, err);
-    result->prefill_seconds = clock_seconds() - start;
-    ok = ok && decode(how, prompt, logits, result, err);
-    result->decode_seconds = clock_seconds() - start - result->prefill_seconds;
-    free(logits);
+    result->started = clock_seconds();
+    bool ok = session_feed(how->session, prompt->ids + reused, prompt->count - reused, how->max_new_tokens > 0, NULL, err) &&
+              decode(how, prompt, result, err);
+    note_first_token(result);
+    result->decode_seconds = clock_seconds() - result->started - result->prefill_seconds;
     return ok;
 }
 

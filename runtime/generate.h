@@ -53,7 +53,7 @@ typedef struct {
     uint32_t count;
     size_t reused_tokens; /* of the prompt, that the session had cached */
     size_t guesses, right_guesses;
-    double prefill_seconds, decode_seconds;
+    double started, prefill_seconds, decode_seconds;
 } generation;
 
 /* Fails on an empty prompt, and with both numbers on one that is too long. */

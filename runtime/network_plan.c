@@ -25,7 +25,7 @@ static bool load_vector(const loader *in, const qtensor *tensor, bool adds_one, 
     return loaded != NULL;
 }
 
-static bool load_norm(const loader *in, const module *norm, norm_vectors *out) {
+static bool load_norm(const loader *in, const decoder_module *norm, norm_vectors *out) {
     return load_vector(in, norm->weight, in->source->network.shape.norm_adds_one, &out->gain) &&
            load_vector(in, norm->bias, false, &out->bias);
 }

@@ -7,9 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Tokens less likely than e^-30 of the best together hold less than a float can resolve. */
-#define NEGLIGIBLE_LOG_ODDS (-30.0)
-
 typedef struct candidate {
     float score; /* first the logit, then the weight */
     int32_t id;
@@ -40,24 +37,31 @@ sampler sampler_make(const sampling *settings, uint32_t choices, uint64_t seed) 
                      {seed},
                      choices,
                      .candidates = must_alloc(choices, sizeof(candidate)),
-                     .is_penalized = must_alloc(choices, sizeof(bool))};
+                     .adjusted = must_alloc(choices, sizeof(float))};
 }
 
 void sampler_free(sampler *self) {
     free(self->candidates);
-    free(self->is_penalized);
+    free(self->adjusted);
 }
 
-static void penalize(sampler *self, float *logits, const int32_t *history, size_t count) {
-    float penalty = (float)self->settings.repeat_penalty;
-    for (size_t i = 0; i < count; i++) {
-        uint32_t id = (uint32_t)history[i];
-        if (id >= self->choices || self->is_penalized[id]) continue;
-        self->is_penalized[id] = true;
-        logits[id] = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
+token_draw sampler_next_draw(sampler *self, const float *logits, const int32_t *history, size_t history_count) {
+    return (token_draw){logits, self->settings, self->choices, random_unit(&self->random), history,
+                        self->gaps ? self->gaps->ids : NULL, self->settings.repeat_penalty == 1 ? 0 : history_count,
+                        self->gaps ? self->gaps->count : 0};
+}
+
+/* The logits with the penalty applied and the gaps closed. A token that recurs gets the same value each time. */
+static const float *adjust(const token_draw *draw, float *adjusted) {
+    if (!draw->penalized_count && !draw->gap_count) return draw->logits;
+    memcpy(adjusted, draw->logits, draw->choices * sizeof *adjusted);
+    for (size_t i = 0; i < draw->penalized_count; i++) {
+        uint32_t id = (uint32_t)draw->penalized[i];
+        if (id < draw->choices) adjusted[id] = PENALIZED(draw->logits[id], (float)draw->settings.repeat_penalty);
     }
-    for (size_t i = 0; i < count; i++)
-        if ((uint32_t)history[i] < self->choices) self->is_penalized[history[i]] = false;
+    for (size_t i = 0; i < draw->gap_count; i++)
+        adjusted[draw->gaps[i]] = -INFINITY;
+    return adjusted;
 }
 
 VECTORIZED static int32_t best_id(const float *logits, size_t count) {
@@ -132,11 +136,10 @@ static double total_weight(const candidate *all, size_t count) {
     return total;
 }
 
-int32_t sampler_pick(sampler *self, float *logits, const int32_t *history, size_t history_count) {
+int32_t sampler_pick(sampler *self, const float *logits, const int32_t *history, size_t history_count) {
     const sampling *settings = &self->settings;
-    if (settings->repeat_penalty != 1) penalize(self, logits, history, history_count);
-    for (size_t i = 0; self->gaps && i < self->gaps->count; i++)
-        logits[self->gaps->ids[i]] = -INFINITY;
+    const token_draw draw = sampler_next_draw(self, logits, history, history_count);
+    logits = adjust(&draw, self->adjusted);
     int32_t best = best_id(logits, self->choices);
     if (settings->temperature == 0 || !isfinite(logits[best])) return best;
 
@@ -160,7 +163,7 @@ int32_t sampler_pick(sampler *self, float *logits, const int32_t *history, size_
     for (size_t i = 0; i < count; i++)
         if (pool[i].score < settings->min_p) pool[i].score = 0;
 
-    double remaining = random_unit(&self->random) * total_weight(pool, count);
+    double remaining = draw.chance * total_weight(pool, count);
     for (size_t i = 0; i < count; i++)
         if ((remaining -= pool[i].score) < 0) return pool[i].id;
     return best;

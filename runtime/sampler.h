@@ -1,16 +1,10 @@
-/* Chooses the next token from logits, with the filters of transformers in its order: repetition penalty, temperature,
- * top-k, top-p, min-p. */
+/* Chooses the next token from logits. */
 #pragma once
 
 #include "common/json.h"
 #include "common/random.h"
+#include "runtime/draw.h"
 #include "runtime/tokenizer/tokenizer.h"
-
-typedef struct {
-    double temperature; /* 0 is greedy */
-    uint32_t top_k;     /* 0 is off */
-    double top_p, min_p, repeat_penalty;
-} sampling;
 
 #define PLAIN_SAMPLING ((sampling){.temperature = 1, .top_p = 1, .repeat_penalty = 1})
 #define MAX_TEMPERATURE 1000.0
@@ -27,7 +21,7 @@ typedef struct {
     uint32_t choices;       /* only ids below this are chosen */
     const token_list *gaps; /* or NULL: ids below that which are never chosen either */
     struct candidate *candidates;
-    bool *is_penalized;
+    float *adjusted;
 } sampler;
 
 sampler sampler_make(const sampling *settings, uint32_t choices, uint64_t seed);
@@ -36,5 +30,8 @@ void sampler_free(sampler *self);
 /* The first of the highest logits. */
 int32_t best_token(const float *logits, size_t count);
 
-/* `history` is what the repetition penalty looks at. The logits are finite, and are overwritten. */
-int32_t sampler_pick(sampler *self, float *logits, const int32_t *history, size_t history_count);
+/* Takes the next random number. `history` is what the repetition penalty looks at. */
+token_draw sampler_next_draw(sampler *self, const float *logits, const int32_t *history, size_t history_count);
+
+/* Makes that draw on the host. The logits are finite. */
+int32_t sampler_pick(sampler *self, const float *logits, const int32_t *history, size_t history_count);

@@ -34,6 +34,14 @@ const backend *session_backend(const session *self) {
     return self->pass.device;
 }
 
+const backend *session_offload_backend(const session *self) {
+    return self->pass.offload ? self->pass.offload->device : NULL;
+}
+
+const char *session_device(const session *self) {
+    return self->pass.offload ? "cuda+cpu" : self->pass.device->device;
+}
+
 uint32_t session_context(const session *self) {
     return self->pass.context;
 }
@@ -76,6 +84,12 @@ static bool check_tokens(const session *self, const int32_t *tokens, size_t coun
     return forward_check_tokens(&pass->model->network.shape, tokens, count * self->sequences, err);
 }
 
+/* A device that picks tokens itself is not waited for until it has. */
+static bool finish_batch(forward *pass, const float *logits, size_t scored, qerror *err) {
+    if (scored && !logits && pass->device->ops->pick) return true;
+    return forward_finish(pass, logits, logits ? scored : 0, err);
+}
+
 /* Runs tokens of one sequence from a position on, and scores the last ones. */
 static bool run_tokens(session *self, const int32_t *tokens, size_t count, uint32_t position, size_t scored,
                        float *logits, qerror *err) {
@@ -84,10 +98,10 @@ static bool run_tokens(session *self, const int32_t *tokens, size_t count, uint3
     for (size_t start = 0; start < count; start += step) {
         size_t end = MIN_OF(start + step, count), first_scored = MIN_OF(MAX_OF(start, unscored), end);
         size_t distant = unscored - MIN_OF(unscored, start + FINE_TOKENS);
-        float *rows = first_scored < end ? logits + (first_scored - unscored) * session_vocabulary(self) : NULL;
+        float *rows = logits && first_scored < end ? logits + (first_scored - unscored) * session_vocabulary(self) : NULL;
         forward_begin(pass, (token_batch){tokens + start, (uint32_t)(end - start), position + (uint32_t)start, 1});
         forward_model(pass, (uint32_t)MIN_OF(distant, end - start), (uint32_t)(end - first_scored), rows);
-        if (!forward_finish(pass, rows, end - first_scored, err)) return false;
+        if (!finish_batch(pass, rows, end - first_scored, err)) return false;
     }
     return true;
 }
@@ -136,8 +150,12 @@ bool session_step(session *self, const int32_t *tokens, float *logits, qerror *e
     if (!check_tokens(self, tokens, 1, err) || !prepare_caches(self, 1, err)) return false;
     forward_begin(&self->pass, (token_batch){tokens, 1, length_of(self), self->sequences});
     forward_model(&self->pass, 0, self->sequences, logits);
-    if (!forward_finish(&self->pass, logits, self->sequences, err)) return false;
+    if (!finish_batch(&self->pass, logits, self->sequences, err)) return false;
     for (size_t i = 0; i < self->sequences; i++)
         token_list_append(&self->texts[i], tokens[i]);
     return true;
+}
+
+bool session_pick(session *self, const pick_request *requests, uint32_t count, int32_t *tokens, qerror *err) {
+    return forward_pick(&self->pass, requests, count, tokens, err);
 }

@@ -24,27 +24,30 @@ typedef struct {
 struct benchmark {
     session *session;
     int32_t *tokens;
-    float *logits;
+    sampler greedy[MAX_SEQUENCES];
+    pick_request picks[MAX_SEQUENCES];
     size_t samples;
     phase prefill, decode;
     double load_seconds;
 };
 
+static bool run_prompt(benchmark *bench, uint32_t tokens, qerror *err) {
+    int32_t next;
+    return session_feed(bench->session, bench->tokens, tokens, 1, NULL, err) &&
+           session_pick(bench->session, bench->picks, 1, &next, err);
+}
+
 static bool run_prefill(benchmark *bench, qerror *err) {
-    if (!session_feed(bench->session, bench->tokens, bench->prefill.tokens, 1, bench->logits, err)) return false;
-    best_token(bench->logits, session_vocabulary(bench->session));
-    return true;
+    return run_prompt(bench, bench->prefill.tokens, err);
 }
 
 static bool run_decode(benchmark *bench, qerror *err) {
-    size_t vocabulary = session_vocabulary(bench->session);
     int32_t tokens[MAX_SEQUENCES];
     memcpy(tokens, bench->tokens, sizeof tokens);
-    for (uint32_t step = 0; step < bench->decode.tokens; step++) {
-        if (!session_step(bench->session, tokens, bench->logits, err)) return false;
-        for (size_t i = 0; i < bench->decode.sequences; i++)
-            tokens[i] = best_token(bench->logits + i * vocabulary, vocabulary);
-    }
+    for (uint32_t step = 0; step < bench->decode.tokens; step++)
+        if (!session_step(bench->session, tokens, NULL, err) ||
+            !session_pick(bench->session, bench->picks, bench->decode.sequences, tokens, err))
+            return false;
     return true;
 }
 
@@ -101,7 +104,7 @@ static void print_json(const qrun *run, const benchmark *bench, uint64_t peak_by
     cJSON_AddNumberToObject(out, "bandwidth_gb_s", bandwidth_gb_s(run, bench));
     cJSON_AddNumberToObject(out, "peak_memory_bytes", (double)peak_bytes);
     cJSON_AddNumberToObject(out, "model_bytes", (double)qfile_bytes(run->model.file));
-    cJSON_AddStringToObject(out, "device", session_backend(bench->session)->device);
+    cJSON_AddStringToObject(out, "device", session_device(bench->session));
     cJSON_AddStringToObject(out, "device_description", session_backend(bench->session)->description);
     cJSON_AddNumberToObject(out, "prefill_tokens", bench->prefill.tokens);
     cJSON_AddNumberToObject(out, "decode_tokens", bench->decode.tokens);
@@ -163,24 +166,29 @@ static bool plan_phases(const qrun *run, benchmark *bench, qerror *err) {
     bench->tokens = must_alloc(needed + MAX_SEQUENCES, sizeof *bench->tokens);
     for (size_t i = 0; i < needed + MAX_SEQUENCES; i++)
         bench->tokens[i] = (int32_t)random_below(&random, vocabulary);
-    bench->logits = must_alloc((size_t)vocabulary * bench->decode.sequences, sizeof *bench->logits);
+    for (uint32_t i = 0; i < bench->decode.sequences; i++) {
+        bench->greedy[i] = sampler_make(&(sampling){.repeat_penalty = 1}, vocabulary, 0);
+        bench->picks[i] = (pick_request){i, .sampler = &bench->greedy[i]};
+    }
     return true;
 }
 
 bool run_bench(qrun *run, qerror *err) {
     benchmark bench = {0};
     /* The one warm-up is a single token, which reads and checks every weight. */
-    bool ok = plan_phases(run, &bench, err) && start_session(run, context_of(run), err) &&
-              session_feed(run->session, bench.tokens, 1, 1, bench.logits, err);
-    bench.load_seconds = clock_seconds() - run->started;
+    bool ok = plan_phases(run, &bench, err) && start_session(run, context_of(run), err);
     bench.session = run->session;
+    ok = ok && run_prompt(&bench, 1, err);
+    bench.load_seconds = clock_seconds() - run->started;
     ok = ok && measure(&bench, &bench.prefill, run->args->profile, err) &&
          measure(&bench, &bench.decode, run->args->profile, err);
     if (ok) {
-        uint64_t peak_bytes = peak_resident_bytes() + session_backend(run->session)->device_bytes;
+        const backend *offload = session_offload_backend(run->session);
+        uint64_t peak_bytes = peak_resident_bytes() + (offload ? offload : session_backend(run->session))->device_bytes;
         (run->args->json ? print_json : print_table)(run, &bench, peak_bytes);
     }
     free(bench.tokens);
-    free(bench.logits);
+    for (uint32_t i = 0; i < MAX_SEQUENCES; i++)
+        sampler_free(&bench.greedy[i]);
     return ok;
 }

@@ -25,7 +25,6 @@ typedef struct {
     chat chat;               /* its template is NULL unless prompts go through one */
     bool holds_chat_back;    /* the file has a chat format that is used only on request, and there was none */
     session *session;        /* NULL until start_session() */
-    forward_options options; /* the session's */
     char *announced;         /* the description of its device, as last printed */
     double started;
 } qrun;
@@ -45,7 +44,10 @@ const char *chat_option(const qrun_arguments *args);
 /* Appends the conversation's tokens, up to where the assistant answers. */
 bool encode_chat(qrun *run, token_list *tokens, qerror *err);
 
-/* Chooses the device, and says on stderr which it is. */
+/* Chooses the devices, and says on stderr which they are. */
+session *open_placed_session(const qrun *run, const model *source, uint32_t context, qerror *err);
+
+/* The same for the run's own model and session. */
 bool start_session(qrun *run, uint32_t context, qerror *err);
 void end_session(qrun *run);
 uint32_t context_of(const qrun *run);

@@ -131,7 +131,7 @@ static void print_json(const qrun *run, const speaker *self, const token_list *p
     append_token_array(&out, prompt);
     printf("{%s, \"device\": \"%s\", \"seed\": %" PRId64
            ", \"guesses\": %zu, \"right_guesses\": %zu, \"prefill_s\": %g, \"decode_s\": %g}\n",
-           out.data, session_backend(run->session)->device, self->seed, result->guesses, result->right_guesses,
+           out.data, session_device(run->session), self->seed, result->guesses, result->right_guesses,
            result->prefill_seconds, result->decode_seconds);
     buffer_free(&out);
 }

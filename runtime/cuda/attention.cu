@@ -1,251 +1,328 @@
-/* Causal attention over the cache, in floats, with a running softmax.
+/* Causal attention over the cache.
  *
- * The queries that read one key head, of all tokens, are its "rows". A block takes some rows and one slice of the
- * context, and passes that slice through shared memory in tiles of 32 positions. A warp owns ROWS rows: one when
- * decoding, eight for a prompt. Where the rows alone would leave the device idle there are several slices, which a
- * second kernel merges. The grid depends on the cache's capacity and never on the position. */
-#include "runtime/cuda/cache.cuh"
+ * The queries that read one key head, of all of a sequence's tokens, are its "rows". A block takes some rows and one
+ * slice of the context, which it passes through a ring of tiles in shared memory, from the last tile to the first. For a
+ * prompt, each warp has rows of its own. For a few rows, the warps share them and deal each tile's positions.
+ *
+ * Where the rows alone would leave the device idle there are several slices, and the block that ends last merges them in
+ * a fixed order. The grid never depends on the position, so that a graph can be replayed: spare blocks end at once.
+ *
+ * When decoding, this is the only kernel. It fetches the old positions before the previous kernel has ended, and then
+ * turns the new key and adds it to both the cache and the first tile. */
+#include "runtime/cuda/attention_rows.cuh"
 
 #include <algorithm>
 
-constexpr uint32_t TILE_POSITIONS = LANES;
-constexpr uint32_t MAX_ATTENTION_WARPS = 8, PROMPT_ROWS = 8;
-constexpr uint32_t SPAN = 2 * LANES; /* elements of a head that a warp sums at once, two to a lane */
-constexpr uint32_t MAX_SPANS = MAX_HEAD_SIZE / SPAN;
-
-/* A partial result is a head's unnormalized sums, followed by these two. */
-constexpr uint32_t PARTIAL_PEAK = 0, PARTIAL_WEIGHT = 1, PARTIAL_EXTRAS = 2;
+constexpr uint32_t MAX_ATTENTION_WARPS = 8, MAX_TILE_STAGES = 3, MAX_TILE_POSITIONS = 64;
+constexpr uint32_t FEW_POSITIONS = 16, PROMPT_POSITIONS = 32; /* that a warp takes at once */
 
 struct attention_plan {
     attention_job job;
-    uint32_t group; /* query heads for each key head */
-    uint32_t slices;
-    uint32_t pitch; /* bytes from one position of a tile to the next */
+    uint32_t group;          /* query heads for each key head */
+    uint32_t position_warps; /* that share 16 rows */
+    uint32_t block_rows, tile_positions, stages;
+    uint32_t slices, least_slice;
+    uint32_t angles_at, heads_at, queries_at, ring_at, ring_end; /* in shared memory, after a flag */
 };
 
-/* The softmax so far of one row. */
-struct running_row {
-    float peak;   /* the highest score */
-    float weight; /* this lane's share of the sum of exp(score - peak) */
-    float2 sums[MAX_SPANS];
+struct block_work {
+    uint32_t sequence, kv_head, position;
+    uint32_t first_row, rows;
+    uint32_t slices;     /* that are not empty */
+    uint32_t begin, end; /* of this block's */
+    bool appends;        /* the last of them is the token being decoded */
 };
 
-/* Zero if `peak` stands for no score at all, where the difference could be NaN. */
-static DEVICE float weight_below(float peak, float higher_peak) {
-    return peak == -INFINITY ? 0 : expf(peak - higher_peak);
+static DEVICE block_work find_work(const attention_plan &plan) {
+    const attention_job &job = plan.job;
+    block_work work = {blockIdx.y / job.kv_heads, blockIdx.y % job.kv_heads, job.batch->position, 0, 0, 0, 0, 0, false};
+    work.first_row = (gridDim.z - 1 - blockIdx.z) * plan.block_rows; /* the last rows take longest, so they go first */
+    work.rows = min(plan.block_rows, job.tokens * plan.group - work.first_row);
+    uint32_t visible = work.position + (work.first_row + work.rows - 1) / plan.group + 1;
+    uint32_t earliest_end = work.position + work.first_row / plan.group + 1;
+    uint32_t hidden = earliest_end - min(earliest_end, job.window);
+    uint32_t length = ROUND_UP(DIV_UP(visible - hidden, plan.slices), plan.tile_positions);
+    if (visible - hidden <= plan.least_slice) length = plan.least_slice;
+    work.slices = DIV_UP(visible - hidden, length);
+    work.begin = hidden + blockIdx.x * length;
+    work.end = min(work.begin + length, visible);
+    work.appends = job.tokens == 1 && work.end == visible;
+    return work;
 }
 
-static DEVICE float *partial_of(const attention_plan &plan, size_t output_head, uint32_t slice) {
-    return plan.job.partials + (output_head * plan.slices + slice) * (plan.job.head_size + PARTIAL_EXTRAS);
+/* Of a row of the block: its token among all sequences', and its query head. */
+static DEVICE uint32_t token_of(const attention_plan &plan, const block_work &work, uint32_t row) {
+    return work.sequence * plan.job.tokens + (work.first_row + row) / plan.group;
 }
 
-/* Starts to copy one head of the positions from `first` on, up to a tile of them or to `end`. */
-static DEVICE void request_tile(const attention_plan &plan, uint32_t head, uint32_t first, uint32_t end,
-                                uint8_t *tile) {
+static DEVICE uint32_t head_of(const attention_plan &plan, const block_work &work, uint32_t row) {
+    return work.kv_head * plan.group + (work.first_row + row) % plan.group;
+}
+
+/* A stage is a tile of keys and then one of values. */
+template <typename Rows> static DEVICE uint8_t *stage_of(const attention_plan &plan, uint32_t stage) {
+    return shared_memory() + plan.ring_at + stage * 2 * plan.tile_positions * Rows::PITCH;
+}
+
+/* Every call closes one group of copies, before the first tile too, so that await_tile() can count them. */
+template <typename Rows>
+static DEVICE void request_tile(const attention_plan &plan, const block_work &work, int32_t tile, uint32_t stage) {
     constexpr uint32_t SHARERS = 8;
-    for (uint32_t p = threadIdx.x / SHARERS; p < TILE_POSITIONS && first + p < end; p += blockDim.x / SHARERS) {
-        const uint8_t *from = cached_head(plan.job, first + p, head);
-        for (uint32_t i = threadIdx.x % SHARERS; i * COPY_BYTES < plan.job.head_bytes; i += SHARERS)
-            copy_async(tile + p * plan.pitch + i * COPY_BYTES, from + i * COPY_BYTES);
+    const attention_job &job = plan.job;
+    uint32_t first = work.begin + (uint32_t)tile * plan.tile_positions;
+    uint32_t count = tile < 0 ? 0 : min(plan.tile_positions, work.end - work.appends - first);
+    uint32_t to_values = plan.tile_positions * Rows::PITCH, from_values = job.kv_heads * job.head_bytes;
+    for (uint32_t p = threadIdx.x / SHARERS; p < count; p += blockDim.x / SHARERS) {
+        const uint8_t *from = cached_head(job, work.sequence, first + p, work.kv_head);
+        uint8_t *to = stage_of<Rows>(plan, stage) + p * Rows::PITCH;
+#pragma unroll
+        for (uint32_t i = 0; i < DIV_UP(Rows::PITCH, SHARERS * COPY_BYTES); i++) {
+            uint32_t at = (i * SHARERS + threadIdx.x % SHARERS) * COPY_BYTES;
+            if (at >= job.head_bytes) continue;
+            copy_async(to + at, from + at);
+            copy_async(to + to_values + at, from + from_values + at);
+        }
     }
     commit_copies();
 }
 
-template <typename Cache, uint32_t ROWS>
-static DEVICE void score_key(const attention_job &job, const uint8_t *key, const float *queries,
-                             float (&scores)[ROWS]) {
-    uint32_t padded_size = job.padded_head_size;
-    for (uint32_t i = 0; i < padded_size; i += HEAD_ALIGNMENT) {
-        float4 quads[2];
-        Cache::load_eight(reinterpret_cast<const typename Cache::element *>(key) + i, quads);
-#pragma unroll
-        for (uint32_t r = 0; r < ROWS; r++) {
-            const float *query = queries + r * padded_size + i;
-            scores[r] += dot_quads(quads[1], load<float4>(query + 4), dot_quads(quads[0], load<float4>(query), 0));
-        }
-    }
-#pragma unroll
-    for (uint32_t r = 0; r < ROWS; r++)
-        scores[r] *= head_scale<Cache>(job, key);
+static DEVICE void await_tile(uint32_t stages) {
+    static_assert(MAX_TILE_STAGES == 3, "the instruction takes its count as a constant");
+    if (stages == 3)
+        await_copies<2>();
+    else if (stages == 2)
+        await_copies<1>();
+    else
+        await_copies<0>();
 }
 
-/* `age` is the query's position less the key's, which wraps round for a later key. */
-static DEVICE float finish_score(const attention_job &job, float score, float slope, uint32_t age) {
-    if (age >= job.window) return -INFINITY;
-    return (job.score_cap > 0 ? soft_cap(job.score_cap, score) : score) - slope * (float)age;
-}
-
-/* Takes in a tile's scores, one from each lane, and returns the weight of this lane's position. */
-static DEVICE float weigh(running_row &row, float score) {
-    float peak = fmaxf(row.peak, warp_max(score));
-    float fade = weight_below(row.peak, peak), weight = weight_below(score, peak);
-    row.peak = peak;
-    row.weight = row.weight * fade + weight;
-#pragma unroll
-    for (uint32_t s = 0; s < MAX_SPANS; s++)
-        row.sums[s] = {row.sums[s].x * fade, row.sums[s].y * fade};
-    return weight;
-}
-
-/* Aligned, so that a position's weights for all of a warp's rows are read together. */
-template <uint32_t ROWS> struct alignas(ROWS % 4 ? 4 : 16) position_weights { float rows[ROWS]; };
-
-template <typename Cache, uint32_t ROWS>
-static DEVICE void add_values(const attention_plan &plan, const uint8_t *tile, uint32_t positions,
-                              const position_weights<ROWS> *weights, running_row (&rows)[ROWS]) {
-#pragma unroll
-    for (uint32_t s = 0; s < MAX_SPANS; s++) {
-        uint32_t element = s * SPAN + 2 * lane_index();
-        if (element >= plan.job.head_size) break;
-#pragma unroll 4
-        for (uint32_t p = 0; p < positions; p++) {
-            auto head = reinterpret_cast<const typename Cache::element *>(tile + p * plan.pitch);
-            float2 value = Cache::load_two(head + element);
-            float scale = head_scale<Cache>(plan.job, tile + p * plan.pitch);
-            value = {value.x * scale, value.y * scale};
-            position_weights<ROWS> weight = weights[p];
-#pragma unroll
-            for (uint32_t r = 0; r < ROWS; r++) {
-                rows[r].sums[s].x += weight.rows[r] * value.x;
-                rows[r].sums[s].y += weight.rows[r] * value.y;
-            }
-        }
-    }
-}
-
-/* To the output if there is one slice, else to the slice's partial result. */
-static DEVICE void write_row(const attention_plan &plan, const running_row &row, size_t output_head, uint32_t slice) {
-    uint32_t size = plan.job.head_size;
-    float weight = warp_sum(row.weight), factor = plan.slices == 1 ? 1 / weight : 1;
-    float *to = plan.slices == 1 ? plan.job.out + output_head * size : partial_of(plan, output_head, slice);
-#pragma unroll
-    for (uint32_t s = 0; s < MAX_SPANS; s++) {
-        uint32_t element = s * SPAN + 2 * lane_index();
-        if (element < size) to[element] = row.sums[s].x * factor;
-        if (element + 1 < size) to[element + 1] = row.sums[s].y * factor;
-    }
-    if (plan.slices > 1 && lane_index() == 0) {
-        to[size + PARTIAL_PEAK] = row.peak;
-        to[size + PARTIAL_WEIGHT] = weight;
-    }
-}
-
-/* Shared memory holds a tile of keys, a tile of values, and then for each warp its weights and its queries. */
-template <typename Cache, uint32_t ROWS>
-static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, ROWS == 1 ? 3 : 1)
-    attend(KERNEL_ARGUMENT(attention_plan) plan) {
+/* When decoding: brings the block's queries, its key and its value to shared memory, and finishes them there. */
+template <typename Cache, typename Rows>
+static DEVICE void prepare_token(const attention_plan &plan, const block_work &work) {
     const attention_job &job = plan.job;
-    uint32_t kv_head = blockIdx.y, slice = blockIdx.z, position = job.batch->position, size = job.padded_head_size;
-    uint32_t all_rows = job.tokens * plan.group, block_rows = warp_count() * ROWS;
-    uint32_t block_row = (gridDim.x - 1 - blockIdx.x) * block_rows; /* the last rows take longest, so they go first */
-    uint32_t first_row = block_row + warp_index() * ROWS;
-    bool has_rows = first_row < all_rows; /* a warp without any still helps to copy */
-
-    uint32_t visible = position + (min(block_row + block_rows, all_rows) - 1) / plan.group + 1;
-    uint32_t earliest_end = position + block_row / plan.group + 1,
-             hidden = earliest_end - min(earliest_end, job.window);
-    uint32_t slice_length = ROUND_UP(DIV_UP(visible - hidden, plan.slices), TILE_POSITIONS);
-    uint32_t begin = hidden + slice * slice_length, end = min(begin + slice_length, visible);
-
-    uint8_t *keys = shared_memory(), *values = keys + TILE_POSITIONS * plan.pitch;
-    float *mine =
-        reinterpret_cast<float *>(values + TILE_POSITIONS * plan.pitch) + warp_index() * ROWS * (TILE_POSITIONS + size);
-    auto weights = reinterpret_cast<position_weights<ROWS> *>(mine);
-    float *queries = mine + ROWS * TILE_POSITIONS;
-    request_tile(plan, kv_head, begin, end, keys);
-
-    running_row rows[ROWS];
-    uint32_t own_positions[ROWS];
-    float slopes[ROWS];
-#pragma unroll
-    for (uint32_t r = 0; r < ROWS; r++) {
-        uint32_t row = min(first_row + r, all_rows - 1), token = row / plan.group;
-        uint32_t head = kv_head * plan.group + row % plan.group;
-        const float *query = projected_head(job, token, head);
-#pragma unroll 1
-        for (uint32_t i = lane_index(); i < size; i += LANES)
-            queries[r * size + i] = i < job.head_size ? query[i] * job.scale : 0;
-        rows[r] = {-INFINITY, 0, {}};
-        own_positions[r] = position + token;
-        slopes[r] = job.slopes[head];
+    auto heads = reinterpret_cast<float *>(shared_memory() + plan.heads_at);
+    auto angles = reinterpret_cast<const float2 *>(shared_memory() + plan.angles_at);
+    uint32_t count = work.rows + (work.appends ? 2 : 0);
+    auto head_at = [&](uint32_t row) {
+        return row < work.rows ? head_of(plan, work, row) : job.heads + (row - work.rows) * job.kv_heads + work.kv_head;
+    };
+    for (uint32_t row = warp_index(); row < count; row += warp_count()) {
+        const float *from = projected_head(job, work.sequence, head_at(row));
+        for (uint32_t i = lane_index(); i < job.head_size; i += LANES)
+            copy_word_async(heads + row * job.head_size + i, from + i);
     }
-
-    /* Each tile is copied while the other is in use. A barrier both publishes one and frees the other. */
-    for (uint32_t first = begin; first < end; first += TILE_POSITIONS) {
-        uint32_t positions = min(TILE_POSITIONS, end - first);
-        await_copies<0>();
-        __syncthreads();
-        request_tile(plan, job.kv_heads + kv_head, first, end, values);
-        if (has_rows) {
-            float scores[ROWS] = {};
-            if (lane_index() < positions) score_key<Cache>(job, keys + lane_index() * plan.pitch, queries, scores);
-#pragma unroll
-            for (uint32_t r = 0; r < ROWS; r++)
-                weights[lane_index()].rows[r] =
-                    weigh(rows[r], finish_score(job, scores[r], slopes[r], own_positions[r] - (first + lane_index())));
+    commit_copies();
+    await_copies<0>();
+    for (uint32_t row = warp_index(); row < count; row += warp_count()) {
+        float *values = heads + row * job.head_size;
+        __syncwarp();
+        if (row <= work.rows) turn_head(job, row == work.rows, angles, values);
+        if (row < work.rows) {
+            for (uint32_t i = 2 * lane_index(); i < job.head_size; i += 2 * LANES)
+                Rows::store_query_pair(shared_memory() + plan.queries_at + row * Rows::QUERY_PITCH, i, values[i],
+                                       i + 1 < job.head_size ? values[i + 1] : 0);
+            continue;
         }
-        await_copies<0>();
-        __syncthreads();
-        request_tile(plan, kv_head, first + TILE_POSITIONS, end, keys);
-        if (has_rows) add_values<Cache>(plan, values, positions, weights, rows);
-    }
-
-#pragma unroll
-    for (uint32_t r = 0; r < ROWS; r++) {
-        uint32_t row = first_row + r;
-        size_t output_head = (size_t)(row / plan.group) * job.heads + kv_head * plan.group + row % plan.group;
-        if (row < all_rows) write_row(plan, rows[r], output_head, slice);
+        uint32_t place = (row - work.rows) * plan.tile_positions + (work.position - work.begin) % plan.tile_positions;
+        uint8_t *in_tile = stage_of<Rows>(plan, 0) + place * Rows::PITCH;
+        uint8_t *in_cache = cached_head(job, work.sequence, work.position, head_at(row) - job.heads);
+        store_head<Cache>(job, values, in_tile);
+        __syncwarp();
+        for (uint32_t at = lane_index() * COPY_BYTES; work.first_row == 0 && at < job.head_bytes; at += LANES * COPY_BYTES)
+            store(in_cache + at, load<uint4>(in_tile + at));
     }
 }
 
-/* A block for each head of each token, and a thread for each of its elements. */
-static __global__ void merge_slices(KERNEL_ARGUMENT(attention_plan) plan) {
-    uint32_t size = plan.job.head_size, output_head = blockIdx.x;
-    float peak = -INFINITY, weight = 0, sum = 0;
-    for (uint32_t slice = lane_index(); slice < plan.slices; slice += LANES)
-        peak = fmaxf(peak, partial_of(plan, output_head, slice)[size + PARTIAL_PEAK]);
-    peak = warp_max(peak);
-    if (threadIdx.x >= size) return;
+/* For a prompt, whose queries are turned already. */
+template <typename Rows> static DEVICE void load_queries(const attention_plan &plan, const block_work &work) {
+    const attention_job &job = plan.job;
+    for (uint32_t i = 2 * lane_index(); i < job.head_size; i += 2 * LANES) {
 #pragma unroll 8
-    for (uint32_t slice = 0; slice < plan.slices; slice++) {
-        const float *partial = partial_of(plan, output_head, slice);
-        float fade = weight_below(partial[size + PARTIAL_PEAK], peak);
-        weight += fade * partial[size + PARTIAL_WEIGHT];
-        sum += fade * partial[threadIdx.x];
+        for (uint32_t row = warp_index(); row < work.rows; row += warp_count()) {
+            const float *query = projected_head(job, token_of(plan, work, row), head_of(plan, work, row));
+            Rows::store_query_pair(shared_memory() + plan.queries_at + row * Rows::QUERY_PITCH, i, query[i],
+                                   i + 1 < job.head_size ? query[i + 1] : 0);
+        }
     }
-    plan.job.out[(size_t)output_head * size + threadIdx.x] = sum / weight;
+}
+
+/* Some partial results of each of the block's rows. */
+struct partial_list {
+    uint8_t *bytes;
+    uint32_t count, stride; /* from one of a row's to the next */
+};
+
+/* By a whole block. Writes one partial result for each row to `merged`, or if that is null, the output. */
+template <typename Rows>
+static DEVICE void merge(const attention_plan &plan, const block_work &work, partial_list from, uint8_t *merged) {
+    constexpr uint32_t STATE_AT = Rows::PARTIAL_BYTES - sizeof(softmax_state), QUADS = STATE_AT / sizeof(float4);
+    const attention_job &job = plan.job;
+    for (uint32_t i = threadIdx.x; i < work.rows * QUADS; i += blockDim.x) {
+        uint32_t row = i / QUADS, element = i % QUADS * QUAD_COLUMNS;
+        softmax_state all = {-INFINITY, 0};
+        float sums[QUAD_COLUMNS] = {};
+#pragma unroll 8
+        for (uint32_t k = 0; k < from.count; k++) {
+            const uint8_t *partial = from.bytes + k * from.stride + row * Rows::PARTIAL_BYTES;
+            float2 state = load<float2>(partial + STATE_AT);
+            float4 part = load<float4>(partial + element * sizeof(float));
+            float peak = fmaxf(all.peak, state.x), fade = weight_below(all.peak, peak), share = weight_below(state.x, peak);
+            const float values[] = {part.x, part.y, part.z, part.w};
+            all = {peak, all.weight * fade + state.y * share};
+#pragma unroll
+            for (uint32_t e = 0; e < QUAD_COLUMNS; e++)
+                sums[e] = sums[e] * fade + values[e] * share;
+        }
+        if (merged) {
+            uint8_t *to = merged + row * Rows::PARTIAL_BYTES;
+            store(to + element * sizeof(float), float4{sums[0], sums[1], sums[2], sums[3]});
+            if (element == 0) store(to + STATE_AT, float2{all.peak, all.weight});
+            continue;
+        }
+        float *out = job.out + ((size_t)token_of(plan, work, row) * job.heads + head_of(plan, work, row)) * job.head_size;
+        float inverse = 1 / all.weight;
+#pragma unroll
+        for (uint32_t e = 0; e < QUAD_COLUMNS; e++)
+            if (element + e < job.head_size) out[element + e] = sums[e] * inverse;
+    }
+}
+
+/* From the warps' partial results, which have taken the ring's place. */
+template <typename Rows> static DEVICE void write_results(const attention_plan &plan, const block_work &work) {
+    uint32_t stride = plan.block_rows * Rows::PARTIAL_BYTES, team = blockIdx.z * gridDim.y + blockIdx.y;
+    const partial_list of_warps = {shared_memory() + plan.ring_at, plan.position_warps, stride};
+    if (work.slices == 1) return merge<Rows>(plan, work, of_warps, nullptr);
+
+    const partial_list of_slices = {static_cast<uint8_t *>(plan.job.scratch) + (size_t)team * plan.slices * stride,
+                                    work.slices, stride};
+    merge<Rows>(plan, work, of_warps, of_slices.bytes + blockIdx.x * stride);
+    bool &is_last = *reinterpret_cast<bool *>(shared_memory());
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        is_last = atomicInc(plan.job.counters + team, work.slices - 1) == work.slices - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    if (is_last) merge<Rows>(plan, work, of_slices, nullptr);
+}
+
+template <typename Cache, uint32_t SPANS, uint32_t POSITIONS>
+static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, POSITIONS == PROMPT_POSITIONS && SPANS <= 2 ? 2 : 1)
+    attend(KERNEL_ARGUMENT(attention_plan) plan) {
+    using Rows = attention_rows<Cache, SPANS>;
+    const attention_job &job = plan.job;
+    const block_work work = find_work(plan);
+    const bool decodes = job.tokens == 1;
+    if (blockIdx.x >= work.slices) return;
+
+    /* What no copy reaches must not be NaN, since it is multiplied by zero. */
+    for (uint32_t at = plan.queries_at + threadIdx.x * COPY_BYTES; at < plan.ring_end; at += blockDim.x * COPY_BYTES)
+        store(shared_memory() + at, uint4{});
+    __syncthreads();
+    if (!decodes) await_predecessor();
+    int32_t tile = (int32_t)((work.end - 1 - work.begin) / plan.tile_positions);
+    for (uint32_t stage = 0; stage < plan.stages; stage++)
+        request_tile<Rows>(plan, work, tile - (int32_t)stage, stage);
+    admit_successor();
+
+    Rows rows;
+    uint32_t first_row = warp_index() / plan.position_warps * WARP_ROWS;
+#pragma unroll
+    for (uint32_t r = 0; r < 2; r++) {
+        uint32_t row = min(first_row + lane_index() / QUAD_LANES + r * WARP_ROWS / 2, work.rows - 1);
+        rows.positions[r] = work.position + (work.first_row + row) / plan.group;
+        rows.slopes[r] = job.slopes ? job.slopes[head_of(plan, work, row)] : 0;
+    }
+    if (decodes) {
+        find_angles(job, work.position, reinterpret_cast<float2 *>(shared_memory() + plan.angles_at));
+        __syncthreads();
+        await_predecessor();
+        prepare_token<Cache, Rows>(plan, work);
+    } else
+        load_queries<Rows>(plan, work);
+
+    const uint8_t *queries = shared_memory() + plan.queries_at + first_row * Rows::QUERY_PITCH;
+    uint32_t own_end = min(work.end, work.position + (work.first_row + first_row + WARP_ROWS - 1) / plan.group + 1);
+    for (uint32_t stage = 0; tile >= 0; tile--, stage = stage + 1 == plan.stages ? 0 : stage + 1) {
+        uint32_t first = work.begin + (uint32_t)tile * plan.tile_positions;
+        const uint8_t *keys = stage_of<Rows>(plan, stage), *values = keys + plan.tile_positions * Rows::PITCH;
+        await_tile(plan.stages);
+        __syncthreads();
+#pragma unroll 1
+        for (uint32_t p = warp_index() % plan.position_warps * POSITIONS;
+             p < plan.tile_positions && first + p < own_end && first_row < work.rows; p += plan.position_warps * POSITIONS)
+            rows.template add<POSITIONS>(job, queries, keys + p * Rows::PITCH, values + p * Rows::PITCH, first + p);
+        __syncthreads();
+        request_tile<Rows>(plan, work, tile - (int32_t)plan.stages, stage);
+    }
+    uint32_t own_partials = warp_index() % plan.position_warps * plan.block_rows + first_row;
+    rows.store_partials(shared_memory() + plan.ring_at + own_partials * Rows::PARTIAL_BYTES);
+    __syncthreads();
+    write_results<Rows>(plan, work);
 }
 
 struct attention_launch {
     attention_plan plan;
     launch_shape shape;
+    size_t scratch_bytes;
     void (*kernel)(attention_plan);
 };
 
-template <typename Cache, uint32_t ROWS>
+/* Places things for the plan's rows, tile and stages. Returns the bytes that they take. */
+template <typename Rows> static uint32_t place_in_shared_memory(attention_plan &plan) {
+    const attention_job &job = plan.job;
+    uint32_t heads = job.tokens == 1 ? MIN_OF(plan.block_rows, plan.group) + 2 : 0;
+    plan.angles_at = COPY_BYTES;
+    plan.heads_at = plan.angles_at + job.rope_pairs * (uint32_t)sizeof(float2);
+    plan.queries_at = ROUND_UP(plan.heads_at + heads * job.head_size * (uint32_t)sizeof(float), COPY_BYTES);
+    plan.ring_at = plan.queries_at + plan.block_rows * Rows::QUERY_PITCH;
+    plan.ring_end = plan.ring_at + plan.stages * 2 * plan.tile_positions * Rows::PITCH;
+    return MAX_OF(plan.ring_end, plan.ring_at + plan.position_warps * plan.block_rows * Rows::PARTIAL_BYTES);
+}
+
+/* Starts from the best shape for two blocks on a multiprocessor, and gives way until one block fits. */
+template <typename Cache, uint32_t SPANS>
 static attention_launch plan_with(const cuda_queue *queue, const attention_job &job) {
-    constexpr uint32_t MIN_WARPS = 4, WANTED_BLOCKS = 4; /* on each multiprocessor */
-    uint32_t group = job.heads / job.kv_heads, row_warps = DIV_UP(job.tokens * group, ROWS);
+    using Rows = attention_rows<Cache, SPANS>;
+    constexpr uint32_t FEW_ROWS = 4 * WARP_ROWS, LEAST_SLICE_TILES = 6;
+    constexpr uint32_t MANY_POSITIONS = Cache::SPLITS ? FEW_POSITIONS : PROMPT_POSITIONS; /* two terms take more registers */
+    attention_plan plan = {};
+    plan.job = job;
+    plan.group = job.heads / job.kv_heads;
+    uint32_t rows = job.tokens * plan.group;
+    bool few = rows <= FEW_ROWS || job.tokens == 1;
+    plan.block_rows = few ? WARP_ROWS : MAX_ATTENTION_WARPS * WARP_ROWS;
+    plan.tile_positions = MAX_TILE_POSITIONS;
+    plan.position_warps = few ? MAX_TILE_POSITIONS / FEW_POSITIONS : 1;
+    plan.stages = MAX_TILE_STAGES;
+    if (place_in_shared_memory<Rows>(plan) > queue->paired_shared_bytes) plan.stages = 2;
+    while (place_in_shared_memory<Rows>(plan) > queue->shared_bytes) {
+        if (plan.tile_positions > PROMPT_POSITIONS) {
+            plan.tile_positions /= 2;
+            plan.position_warps = DIV_UP(plan.position_warps, 2);
+        } else if (plan.stages > 1)
+            plan.stages--;
+        else
+            plan.block_rows /= 2;
+    }
 
-    /* With an odd number of 16-byte pieces in the pitch, lanes that read a key each meet no bank conflict. */
-    uint32_t pitch = job.head_bytes | COPY_BYTES;
-    uint32_t tile_bytes = 2 * TILE_POSITIONS * pitch;
-    uint32_t warp_bytes = ROWS * (TILE_POSITIONS + job.padded_head_size) * (uint32_t)sizeof(float);
-    uint32_t warps = std::clamp(row_warps, MIN_WARPS, MAX_ATTENTION_WARPS);
-    warps = MIN_OF(warps, (queue->shared_bytes - tile_bytes) / warp_bytes);
-
-    uint32_t row_blocks = DIV_UP(row_warps, warps);
-    uint32_t wanted = WANTED_BLOCKS * queue->multiprocessors / (row_blocks * job.kv_heads);
-    uint32_t most = std::min<uint32_t>(MAX_ATTENTION_SLICES, DIV_UP(MIN_OF(job.capacity, job.window), TILE_POSITIONS));
-    uint32_t slices = tuned_or(queue->tuning.slices, std::clamp(wanted, 1U, most));
-    return {{job, group, slices, pitch},
-            {dim3(row_blocks, job.kv_heads, slices), warps, tile_bytes + warps * warp_bytes},
-            attend<Cache, ROWS>};
+    uint32_t row_blocks = DIV_UP(rows, plan.block_rows), teams = row_blocks * job.kv_heads * job.sequences;
+    uint32_t longest = MIN_OF(job.capacity, job.window + job.tokens);
+    plan.least_slice = tuned_or(queue->tuning.slice_tiles, LEAST_SLICE_TILES) * plan.tile_positions;
+    uint32_t most = longest <= plan.least_slice ? 1 : std::min<uint32_t>(DIV_UP(longest, plan.tile_positions), MAX_ATTENTION_SLICES);
+    plan.slices = teams > queue->multiprocessors ? 1 : std::min(tuned_or(queue->tuning.slices, queue->multiprocessors / teams), most);
+    return {plan,
+            {dim3(plan.slices, job.kv_heads * job.sequences, row_blocks), plan.block_rows / WARP_ROWS * plan.position_warps,
+             place_in_shared_memory<Rows>(plan)},
+            plan.slices == 1 ? 0 : (size_t)teams * plan.slices * plan.block_rows * Rows::PARTIAL_BYTES,
+            few ? attend<Cache, SPANS, FEW_POSITIONS> : attend<Cache, SPANS, MANY_POSITIONS>};
 }
 
 template <typename Cache> static attention_launch plan_for(const cuda_queue *queue, const attention_job &job) {
-    bool few_rows = job.tokens * (job.heads / job.kv_heads) <= 2 * MAX_ATTENTION_WARPS;
-    return few_rows ? plan_with<Cache, 1>(queue, job) : plan_with<Cache, PROMPT_ROWS>(queue, job);
+    static_assert(MAX_HEAD_SIZE == 4 * SPAN);
+    if (job.head_size <= SPAN) return plan_with<Cache, 1>(queue, job);
+    return job.head_size <= 2 * SPAN ? plan_with<Cache, 2>(queue, job) : plan_with<Cache, 4>(queue, job);
 }
 
 static attention_launch plan_attention(const cuda_queue *queue, const attention_job &job) {
@@ -256,14 +333,12 @@ static attention_launch plan_attention(const cuda_queue *queue, const attention_
     }
 }
 
-size_t attention_partial_bytes(const cuda_queue *queue, const attention_job *job) {
-    size_t slices = plan_attention(queue, *job).plan.slices;
-    return slices == 1 ? 0 : slices * job->tokens * job->heads * (job->head_size + PARTIAL_EXTRAS) * sizeof(float);
+size_t attention_scratch_bytes(const cuda_queue *queue, const attention_job *job) {
+    return plan_attention(queue, *job).scratch_bytes;
 }
 
 cudaError_t launch_attention(const cuda_queue *queue, const attention_job *job) {
+    cudaError_t status = job->tokens == 1 ? cudaSuccess : launch_cache_append(queue, job);
     attention_launch chosen = plan_attention(queue, *job);
-    cudaError_t status = launch(queue, chosen.kernel, chosen.shape, chosen.plan);
-    if (status != cudaSuccess || chosen.plan.slices == 1) return status;
-    return launch(queue, merge_slices, {dim3(job->tokens * job->heads), DIV_UP(job->head_size, LANES), 0}, chosen.plan);
+    return status == cudaSuccess ? launch(queue, chosen.kernel, chosen.shape, chosen.plan) : status;
 }

@@ -2,18 +2,21 @@
  * of two consecutive rows: their words lie side by side in every line, so each load takes both.
  *
  * A codec has:
- *   CODES, BITS, TERMS           its kind, its width, and how many bf16 terms one of its levels needs
+ *   BITS                         its width
  *   fetch(block, place)          the two rows' octets
  *   level(octet, column, table)  one value before its scale and offset, exactly
- *   terms(octet, pair, table)    two of them as operands of mma_bf16(); here the table holds split_level()s
+ *
+ * For tensor cores, a codec of floats has:
+ *   TERMS, terms(octet, pair)    two neighbouring values as that many bf16 terms
+ * and a codec of integers:
+ *   pair(octet, pair, lookup)    two neighbouring levels as f16, where a level is f16 * UNIT less the encoding's middle
+ *   UPPER_WEIGHT                 a further factor for the octet's second quad
  */
 #pragma once
 
-#include "runtime/cuda/device.cuh"
+#include "runtime/cuda/operands.cuh"
 
-constexpr uint32_t OCTET_COLUMNS = 8;
 constexpr uint32_t BLOCK_OCTETS = BLOCK_COLUMNS / OCTET_COLUMNS;
-constexpr uint32_t BF16_ONES = 0x3f803f80;
 
 /* Where a thread works within a block of codes. */
 struct block_place {
@@ -33,38 +36,7 @@ DEVICE uint2 line_words(const uint8_t *block, uint32_t line, block_place at) {
     return load<uint2>(block + line * LINE_BYTES + at.row * sizeof(uint32_t));
 }
 
-DEVICE uint32_t low_halves(uint32_t first, uint32_t second) {
-    return __byte_perm(first, second, 0x5410);
-}
-
-DEVICE uint32_t high_halves(uint32_t first, uint32_t second) {
-    return __byte_perm(first, second, 0x7632);
-}
-
-DEVICE float2 floats_of_bf16_pair(uint32_t pair) {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-}
-
-/* Two values, each the sum of two bf16 terms: 16 significant bits, with all of a float's range. */
-struct term_pairs {
-    uint32_t high, low;
-};
-
-/* The high terms are cut and not rounded, so that no finite value becomes infinite. */
-DEVICE term_pairs split(float first, float second) {
-    uint32_t high = high_halves(__float_as_uint(first), __float_as_uint(second));
-    float2 taken = floats_of_bf16_pair(high);
-    return {high, bf16_pair(first - taken.x, second - taken.y)};
-}
-
-/* Both terms of one value in a word, the high one in the high half. */
-DEVICE uint32_t split_level(float level) {
-    term_pairs terms = split(level, level);
-    return low_halves(terms.low, terms.high);
-}
-
 template <code_kind KIND> struct float_codec {
-    static constexpr code_kind CODES = KIND;
     static constexpr uint32_t BITS = KIND == CODES_F32 ? 32 : 16, TERMS = KIND == CODES_BF16 ? 1 : 2;
     static constexpr uint32_t WORDS = OCTET_COLUMNS * BITS / 32;
 
@@ -86,22 +58,29 @@ template <code_kind KIND> struct float_codec {
         return column % 2 ? pair.y : pair.x;
     }
 
-    static DEVICE term_pairs terms(const uint32_t (&octet)[WORDS], uint32_t pair, const uint32_t *) {
+    static DEVICE term_pairs terms(const uint32_t (&octet)[WORDS], uint32_t pair) {
         if (KIND == CODES_BF16) return {octet[pair], 0};
         return split(level(octet, 2 * pair, nullptr), level(octet, 2 * pair + 1, nullptr));
     }
 };
 
-/* Integer codes, gathered from their planes into one byte each. */
+/* Integer codes, gathered from their planes into one byte each. To save a shift, four-bit codes of the second quad stay
+ * in the high halves of their bytes. */
 template <uint32_t WIDTH> struct integer_codes {
-    static constexpr uint32_t BITS = WIDTH, QUADS = OCTET_COLUMNS / QUAD_COLUMNS;
+    static constexpr uint32_t BITS = WIDTH, QUADS = OCTET_COLUMNS / QUAD_COLUMNS, UPPER_SHIFT = BITS == 4 ? 4 : 0;
 
     static DEVICE octet_pair<QUADS> fetch(const uint8_t *block, block_place at) {
         octet_pair<QUADS> octets = {};
-        add_plane<8>(octets, block, at);
-        add_plane<4>(octets, block, at);
-        add_plane<2>(octets, block, at);
-        add_plane<1>(octets, block, at);
+        if constexpr (BITS == 4) {
+            constexpr uint32_t LOW = PLANE_MASK(4);
+            uint2 words = line_words(block, at.octet, at);
+            octets = {{{words.x & LOW, words.x & ~LOW}, {words.y & LOW, words.y & ~LOW}}};
+        } else {
+            add_plane<8>(octets, block, at);
+            add_plane<4>(octets, block, at);
+            add_plane<2>(octets, block, at);
+            add_plane<1>(octets, block, at);
+        }
         return octets;
     }
 
@@ -120,68 +99,89 @@ template <uint32_t WIDTH> struct integer_codes {
     }
 
     static DEVICE uint32_t code(const uint32_t (&octet)[QUADS], uint32_t column) {
-        return __byte_perm(octet[column / QUAD_COLUMNS], 0, 0x4440 + column % QUAD_COLUMNS);
+        uint32_t quad = column / QUAD_COLUMNS;
+        return __byte_perm(octet[quad] >> quad * UPPER_SHIFT, 0, 0x4440 + column % QUAD_COLUMNS);
     }
 };
 
 template <uint32_t BITS> struct uniform_codec : integer_codes<BITS> {
-    static constexpr code_kind CODES = CODES_UNIFORM;
-    static constexpr uint32_t TERMS = 1, MIDDLE = 1U << (BITS - 1);
+    static constexpr float UNIT = 0x1p24F, UPPER_WEIGHT = 1.0F / (1 << uniform_codec::UPPER_SHIFT);
 
     /* Below the exponent of 2^23, a float's low bits count in ones. That spares the slow conversion unit. */
     static DEVICE float level(const uint32_t (&octet)[2], uint32_t column, const float *) {
-        return __uint_as_float(0x4b000000 | uniform_codec::code(octet, column)) - (0x1p23F + MIDDLE);
+        return __uint_as_float(0x4b000000 | uniform_codec::code(octet, column)) - (0x1p23F + (1 << (BITS - 1)));
     }
 
-    /* Likewise, the bf16 with the bytes 0x43 and c is 128 + c, for c up to 128. An eighth bit would reach the
-     * exponent, so it chooses what to subtract instead: 128 where it is set, 256 where it is not. */
-    static DEVICE term_pairs terms(const uint32_t (&octet)[2], uint32_t pair, const uint32_t *) {
-        uint32_t raised = __byte_perm(octet[pair / 2], 0x43, pair % 2 ? 0x4342 : 0x4140);
-        if (BITS < 8) return {bf16_pair_fma(raised, BF16_ONES, (0xc300 + MIDDLE) * 0x10001), 0};
-        return {bf16_pair_fma(raised & 0xff7fff7f, BF16_ONES, (raised & 0x00800080) ^ 0xc380c380), 0};
+    /* A code is, as it stands, a subnormal f16. */
+    static DEVICE uint32_t pair(const uint32_t (&octet)[2], uint32_t pair, uint32_t) {
+        return __byte_perm(octet[pair / 2], 0, pair % 2 ? 0x4342 : 0x4140);
     }
 };
 
-/* A codebook's levels are small whole numbers, which one term holds. */
-template <code_kind KIND, uint32_t BITS> struct lookup_codec : integer_codes<BITS> {
-    static constexpr code_kind CODES = KIND;
-    static constexpr uint32_t TERMS = KIND == CODES_TABLE ? 2 : 1;
+/* Levels are looked up in shared memory. Up to four bits, an entry is the pair of levels for a pair of codes, and has a
+ * copy in each lane's own bank. Five bits would make that too large, but single levels fill the banks just once. */
+constexpr uint32_t MAX_PAIRED_BITS = 4, PAIR_ENTRY_BYTES = LANES * sizeof(uint32_t);
+
+constexpr uint32_t lookup_bytes(uint32_t bits) {
+    return bits <= MAX_PAIRED_BITS ? PAIR_ENTRY_BYTES << 2 * bits : PAIR_ENTRY_BYTES;
+}
+
+/* By `warps` whole warps, of which the caller is number `warp`. */
+DEVICE void fill_lookup(uint8_t *lookup, const matrix_layout &layout, uint32_t warp, uint32_t warps) {
+    uint32_t bits = layout.encoding.bits;
+    uint32_t mine = f16_pair(layout.codebook[lane_index()], 0);
+    if (bits > MAX_PAIRED_BITS) {
+        if (warp == 0) store(lookup + lane_index() * sizeof mine, mine);
+        return;
+    }
+#pragma unroll 4
+    for (uint32_t entry = warp; entry < 1U << 2 * bits; entry += warps) {
+        uint32_t first = __shfl_sync(ALL_LANES, mine, (int)(entry % (1U << bits)));
+        uint32_t second = __shfl_sync(ALL_LANES, mine, (int)(entry >> bits));
+        store(lookup + entry * PAIR_ENTRY_BYTES + lane_index() * sizeof mine, low_halves(first, second));
+    }
+}
+
+template <uint32_t BITS> struct lookup_codec : integer_codes<BITS> {
+    static constexpr float UNIT = 1, UPPER_WEIGHT = 1;
 
     static DEVICE float level(const uint32_t (&octet)[2], uint32_t column, const float *table) {
         return table[lookup_codec::code(octet, column)];
     }
 
-    static DEVICE term_pairs terms(const uint32_t (&octet)[2], uint32_t pair, const uint32_t *table) {
-        uint32_t first = table[lookup_codec::code(octet, 2 * pair)];
-        uint32_t second = table[lookup_codec::code(octet, 2 * pair + 1)];
-        return {high_halves(first, second), low_halves(first, second)};
+    /* `lookup` is a shared_address(). One dot product picks bytes, scales them and adds the address. */
+    static DEVICE uint32_t pair(const uint32_t (&octet)[2], uint32_t pair, uint32_t lookup) {
+        uint32_t quad = octet[pair / 2];
+        if (BITS > MAX_PAIRED_BITS) {
+            uint32_t first = sizeof(uint32_t) << pair % 2 * 16;
+            return low_halves(shared_word(__dp4a(quad, first, lookup)), shared_word(__dp4a(quad, first << 8, lookup)));
+        }
+        uint32_t strides = (PAIR_ENTRY_BYTES >> pair / 2 * lookup_codec::UPPER_SHIFT) * (1 + (0x10000U << BITS));
+        uint32_t own = lookup + lane_index() * (uint32_t)sizeof(uint32_t);
+        return shared_word(pair % 2 ? __dp2a_hi(strides, quad, own) : __dp2a_lo(strides, quad, own));
     }
 };
 
-using table_codec = lookup_codec<CODES_TABLE, TABLE_BITS>;
-template <uint32_t BITS> using codebook_codec = lookup_codec<CODES_CODEBOOK, BITS>;
-
-/* Calls visit() with the encoding's codec, as an empty value that carries the type. */
-template <typename Visitor> DEVICE void with_codec(const encoding &stored, Visitor visit) {
+/* These call visit() with the encoding's codec, as an empty value that carries the type. */
+template <typename Visitor> DEVICE void with_float_codec(const encoding &stored, Visitor visit) {
     switch (stored.codes) {
     case CODES_F32: return visit(float_codec<CODES_F32>());
     case CODES_F16: return visit(float_codec<CODES_F16>());
-    case CODES_BF16: return visit(float_codec<CODES_BF16>());
-    case CODES_TABLE: return visit(table_codec());
-    case CODES_CODEBOOK:
-        switch (stored.bits) {
-        case 2: return visit(codebook_codec<2>());
-        case 3: return visit(codebook_codec<3>());
-        case 4: return visit(codebook_codec<4>());
-        default: return visit(codebook_codec<5>());
-        }
-    default: break;
+    default: return visit(float_codec<CODES_BF16>());
     }
+}
+
+template <typename Visitor> DEVICE void with_integer_codec(const encoding &stored, Visitor visit) {
+    if (stored.codes != CODES_UNIFORM) {
+        if (stored.bits == 4) return visit(lookup_codec<4>());
+        if (stored.bits == 3) return visit(lookup_codec<3>());
+        return stored.bits == 5 ? visit(lookup_codec<5>()) : visit(lookup_codec<2>());
+    }
+    if (stored.bits == 4) return visit(uniform_codec<4>());
     switch (stored.bits) {
     case 1: return visit(uniform_codec<1>());
     case 2: return visit(uniform_codec<2>());
     case 3: return visit(uniform_codec<3>());
-    case 4: return visit(uniform_codec<4>());
     case 5: return visit(uniform_codec<5>());
     case 6: return visit(uniform_codec<6>());
     case 7: return visit(uniform_codec<7>());

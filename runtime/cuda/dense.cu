@@ -1,16 +1,8 @@
 /* The kernels around a product by cuBLAS: both operands to f16, and the products to the output. */
 #include "runtime/cuda/matrix.cuh"
 #include "runtime/cuda/projection.cuh"
-#include "runtime/cuda/rotation.cuh"
 
-constexpr uint32_t NARROW_WARPS = 4, UNPACK_WARPS = 16, DELIVER_WARPS = 8;
-
-/* The power of two that a row is divided by: it brings the largest magnitude to between 2^14 and 2^15, unless the
- * row is so small that the factor itself would not be a normal float. */
-static DEVICE float row_factor(float largest) {
-    constexpr uint32_t EXPONENT_BITS = 0x7f800000;
-    return fmaxf(__uint_as_float(__float_as_uint(largest) & EXPONENT_BITS) * 0x1p-14F, 0x1p-126F);
-}
+constexpr uint32_t NARROW_WARPS = 8, UNPACK_WARPS = 16, DELIVER_WARPS = 8, DELIVER_TOKENS = 4;
 
 static DEVICE term_pairs split_to_f16(float first, float second) {
     uint32_t high = f16_pair(first, second);
@@ -29,73 +21,74 @@ static DEVICE void store_octet(const dense_operand &to, uint32_t row, uint32_t c
     if (to.terms[1]) store(to.terms[1] + at, uint4{pairs[0].low, pairs[1].low, pairs[2].low, pairs[3].low});
 }
 
-static DEVICE float largest_of(const float (&values)[OCTET_COLUMNS], float largest) {
-#pragma unroll
-    for (uint32_t i = 0; i < OCTET_COLUMNS; i++)
-        largest = fmaxf(largest, fabsf(values[i]));
-    return largest;
-}
-
-struct input_octet {
-    float values[OCTET_COLUMNS];
-};
-
-/* By a whole warp. */
-static DEVICE input_octet prepared_octet(const projection_input &in, const float *row, row_moments moments,
-                                         uint32_t column) {
-    float4 a = load_quad(in, row, column), b = load_quad(in, row, column + QUAD_COLUMNS);
-    if (in.gain) {
-        a = normalize_quad(in, a, moments, column);
-        b = normalize_quad(in, b, moments, column + QUAD_COLUMNS);
-    }
-    input_octet octet = {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-    if (in.rotates) rotate_columns(octet.values, column, in.columns);
-    return octet;
-}
-
-/* A warp for each token. */
+/* A block for each token. It prepares the row twice, first to find its range. */
 static __global__ void narrow(KERNEL_ARGUMENT(narrow_job) job) {
-    uint32_t token = blockIdx.x * warp_count() + warp_index();
-    if (token >= job.in.tokens) return;
-    const float *row = input_row(job.in, token);
-    row_moments moments = job.in.gain ? measure_row(job.in, row) : row_moments{};
-    uint32_t first = lane_index() * OCTET_COLUMNS, stride = LANES * OCTET_COLUMNS;
+    take_turn();
+    const projection_input &in = job.in;
+    auto by_warp = reinterpret_cast<float2 *>(shared_memory());
+    const float *row = input_row(in, blockIdx.x);
+    row_moments moments = moments_to_prepare(in, row);
+    uint32_t first = threadIdx.x * OCTET_COLUMNS, stride = blockDim.x * OCTET_COLUMNS;
 
-    float largest = 0;
-    for (uint32_t column = first; column - first < job.to.stride; column += stride)
-        largest = largest_of(prepared_octet(job.in, row, moments, column).values, largest);
-    float factor = row_factor(warp_max(largest));
-    if (lane_index() == 0) job.to.factors[token] = factor;
+    float largest = 0, squares = 0;
     for (uint32_t column = first; column - first < job.to.stride; column += stride) {
-        input_octet octet = prepared_octet(job.in, row, moments, column);
-        if (column < job.to.stride) store_octet(job.to, token, column, octet.values, 1 / factor);
+        raw_octet raw = load_raw_octet(in, row, column);
+        squares += sum_of_squares(raw.inputs);
+        largest = largest_of(prepare_octet(in, raw, moments, column).values, largest);
+    }
+    float2 own = {warp_max(largest), warp_sum(squares)};
+    if (lane_index() == 0) by_warp[warp_index()] = own;
+    __syncthreads();
+    own = lane_index() < warp_count() ? by_warp[lane_index()] : float2{};
+    float factor = f16_factor(warp_max(own.x)), last_factor = norm_factor(in, warp_sum(own.y));
+    if (threadIdx.x == 0) job.to.factors[blockIdx.x] = in.factor_last ? factor * last_factor : factor;
+
+    for (uint32_t column = first; column - first < job.to.stride; column += stride) {
+        octet x = prepare_octet(in, load_raw_octet(in, row, column), moments, column);
+        if (column < job.to.stride) store_octet(job.to, blockIdx.x, column, x.values, 1 / factor);
     }
 }
 
-/* A block for each panel. It decodes the panel twice, first to find each row's range. */
-static __global__ void __launch_bounds__(UNPACK_WARPS *LANES) unpack(KERNEL_ARGUMENT(unpack_job) job) {
+/* This thread's share of a bound on two rows' magnitudes. Scales give one without decoding anything. */
+static DEVICE void bound_rows(const device_matrix &matrix, uint32_t row, uint32_t sharer, uint32_t sharers,
+                              float (&largest)[2]) {
+    const matrix_layout &layout = matrix.layout;
+    if (layout.encoding.scales == SCALES_NONE) {
+        for (uint32_t column = sharer * OCTET_COLUMNS; column < layout.columns; column += sharers * OCTET_COLUMNS) {
+            octet_values values = decode_octets(matrix, row, column);
+            for (uint32_t r = 0; r < 2; r++)
+                largest[r] = largest_of(values.rows[r], largest[r]);
+        }
+        return;
+    }
+    for (uint32_t group = sharer; group < layout.groups; group += sharers) {
+        scale_pair scaling = stored_scales(matrix, row, group);
+        for (uint32_t r = 0; r < 2; r++)
+            largest[r] = fmaxf(largest[r], fabsf(scaling.scales[r]) * matrix.reach + fabsf(scaling.offsets[r]));
+    }
+}
+
+/* A block for each panel. */
+static __global__ void __launch_bounds__(UNPACK_WARPS *LANES, 2) unpack(KERNEL_ARGUMENT(unpack_job) job) {
     auto ranges = reinterpret_cast<float(*)[PANEL_ROWS]>(shared_memory());
     block_place at = lane_place();
     uint32_t row = blockIdx.x * PANEL_ROWS + at.row;
     uint32_t first = warp_index() * BLOCK_COLUMNS + at.octet * OCTET_COLUMNS, stride = warp_count() * BLOCK_COLUMNS;
 
     float largest[2] = {};
-    for (uint32_t column = first; column < job.to.stride; column += stride) {
-        octet_values values = decode_octets(job.weight, job.first_row + row, column);
-        for (uint32_t r = 0; r < 2; r++)
-            largest[r] = largest_of(values.rows[r], largest[r]);
-    }
+    bound_rows(job.weight, job.first_row + row, first / OCTET_COLUMNS, stride / OCTET_COLUMNS, largest);
     for (uint32_t r = 0; r < 2; r++) {
         largest[r] = warp_max<BLOCK_OCTETS>(largest[r]);
         if (at.octet == 0) ranges[warp_index()][at.row + r] = largest[r];
     }
     __syncthreads();
+    take_turn();
 
     float inverse_factors[2];
     for (uint32_t r = 0; r < 2; r++) {
         for (uint32_t w = 0; w < warp_count(); w++)
             largest[r] = fmaxf(largest[r], ranges[w][at.row + r]);
-        float factor = row_factor(largest[r]);
+        float factor = f16_factor(largest[r]);
         if (first == 0 && row + r < job.to.rows) job.to.factors[row + r] = factor;
         inverse_factors[r] = 1 / factor;
     }
@@ -107,17 +100,28 @@ static __global__ void __launch_bounds__(UNPACK_WARPS *LANES) unpack(KERNEL_ARGU
     }
 }
 
+/* A thread takes one row for a few tokens, and loads all before it stores any. */
 static __global__ void deliver(KERNEL_ARGUMENT(deliver_job) job) {
-    uint32_t row = blockIdx.x * blockDim.x + threadIdx.x, token = blockIdx.y;
+    take_turn();
+    uint32_t row = blockIdx.x * blockDim.x + threadIdx.x, first_token = blockIdx.y * DELIVER_TOKENS;
     if (row >= job.weights.rows) return;
-    float y = job.products[(size_t)token * job.stride + row] * job.weights.factors[row] * job.inputs.factors[token];
-    if (job.bias) y += job.bias[row];
-    float *to = job.out.rows + (size_t)token * job.out.width + row;
-    *to = combine(job.out, job.out.mode == OUTPUT_ADD || job.out.mode == OUTPUT_GATE ? *to : 0, y);
+    float factor = job.weights.factors[row], bias = job.bias ? job.bias[row] : 0;
+    float y[DELIVER_TOKENS], earlier[DELIVER_TOKENS];
+#pragma unroll
+    for (uint32_t i = 0; i < DELIVER_TOKENS; i++) {
+        size_t token = min(first_token + i, job.inputs.rows - 1);
+        y[i] = job.products[token * job.stride + row] * factor * job.inputs.factors[token] + bias;
+        earlier[i] = job.out.mode == OUTPUT_ADD || job.out.mode == OUTPUT_GATE ? job.out.rows[token * job.out.width + row] : 0;
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < DELIVER_TOKENS; i++)
+        if (first_token + i < job.inputs.rows)
+            job.out.rows[(size_t)(first_token + i) * job.out.width + row] = combine(job.out, earlier[i], y[i]);
 }
 
 cudaError_t launch_narrow(const cuda_queue *queue, const narrow_job *job) {
-    return launch(queue, narrow, {dim3(DIV_UP(job->in.tokens, NARROW_WARPS)), NARROW_WARPS, 0}, *job);
+    uint32_t warps = MIN_OF(NARROW_WARPS, DIV_UP(job->to.stride, LANES * OCTET_COLUMNS));
+    return launch(queue, narrow, {dim3(job->in.tokens), warps, warps * (uint32_t)sizeof(float2)}, *job);
 }
 
 cudaError_t launch_unpack(const cuda_queue *queue, const unpack_job *job) {
@@ -128,5 +132,6 @@ cudaError_t launch_unpack(const cuda_queue *queue, const unpack_job *job) {
 
 cudaError_t launch_deliver(const cuda_queue *queue, const deliver_job *job) {
     uint32_t warps = MIN_OF(DELIVER_WARPS, DIV_UP(job->weights.rows, LANES));
-    return launch(queue, deliver, {dim3(DIV_UP(job->weights.rows, warps * LANES), job->inputs.rows), warps, 0}, *job);
+    dim3 blocks(DIV_UP(job->weights.rows, warps * LANES), DIV_UP(job->inputs.rows, DELIVER_TOKENS));
+    return launch(queue, deliver, {blocks, warps, 0}, *job);
 }

@@ -21,6 +21,7 @@ struct launch_shape {
     uint32_t shared_bytes;
 };
 
+/* The kernel must call await_predecessor(). */
 template <typename Job>
 static cudaError_t launch(const cuda_queue *queue, void (*kernel)(Job), launch_shape shape, const Job &job) {
     constexpr uint32_t SHARED_BYTES_UNASKED = 48 << 10;
@@ -29,12 +30,23 @@ static cudaError_t launch(const cuda_queue *queue, void (*kernel)(Job), launch_s
             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)queue->shared_bytes);
         if (status != cudaSuccess) return status;
     }
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config = {};
+    config.attrs = &overlap;
+    config.numAttrs = queue->overlaps;
     config.gridDim = shape.blocks;
     config.blockDim = dim3(shape.warps * LANES);
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = queue->stream;
     return cudaLaunchKernelEx(&config, kernel, job);
+}
+
+/* How a kernel starts if it has nothing to fetch ahead. */
+DEVICE void take_turn() {
+    admit_successor();
+    await_predecessor();
 }
 
 DEVICE uint32_t lane_index() {
@@ -58,23 +70,37 @@ template <typename T> DEVICE void store(void *bytes, T value) {
     *static_cast<T *>(bytes) = value;
 }
 
-DEVICE float dot_quads(float4 a, float4 b, float sum) {
-    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
-}
-
 DEVICE float soft_cap(float limit, float x) {
     return limit * tanhf(x / limit);
 }
 
-DEVICE float warp_sum(float value) {
-    for (int distance = LANES / 2; distance; distance /= 2)
+/* These two work over each aligned run of WIDTH lanes. */
+template <int WIDTH = LANES> DEVICE float warp_sum(float value) {
+    for (int distance = WIDTH / 2; distance; distance /= 2)
         value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }
 
-/* Over each aligned run of WIDTH lanes. */
 template <int WIDTH = LANES> DEVICE float warp_max(float value) {
     for (int distance = WIDTH / 2; distance; distance /= 2)
         value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
     return value;
+}
+
+/* Of equal scores, the lower index comes first. */
+struct ranked {
+    float score;
+    uint32_t index;
+
+    DEVICE bool precedes(ranked other) const {
+        return score > other.score || (score == other.score && index < other.index);
+    }
+};
+
+DEVICE ranked warp_best(ranked best) {
+    for (int distance = LANES / 2; distance; distance /= 2) {
+        ranked other = {__shfl_xor_sync(ALL_LANES, best.score, distance), __shfl_xor_sync(ALL_LANES, best.index, distance)};
+        if (other.precedes(best)) best = other;
+    }
+    return best;
 }

@@ -22,8 +22,10 @@ static __global__ void embed(KERNEL_ARGUMENT(embed_job) job) {
     uint32_t token = blockIdx.y, width = job.width;
     uint32_t column = (blockIdx.x * blockDim.x + threadIdx.x) * OCTET_COLUMNS;
     float sums[OCTET_COLUMNS] = {};
+    admit_successor();
     add_row(sums, job.token_table, (uint32_t)job.batch->tokens[token], column, job.token_scale);
     add_row(sums, job.position_table, job.first_position_row + job.batch->position + token % job.tokens, column, 1);
+    await_predecessor();
 #pragma unroll
     for (uint32_t i = 0; i < OCTET_COLUMNS; i++)
         if (column + i < width) job.out[(size_t)token * width + column + i] = sums[i];

@@ -1,447 +1,451 @@
 /* A projection in one kernel: norm, product with the packed weights, bias, and the output's mode.
  *
- * A block takes one or two panels (a gate's and its partner's, or neighbours) and up to eight tokens. Its warps deal
- * the columns among them in steps of 128 and meet only at the end, to add their sums in a fixed order. Each warp
- * streams its steps of weights through a ring in shared memory; those copies depend on no earlier kernel.
+ * A block takes some panels and up to eight tokens. It goes through the columns in chunks, and within a chunk through
+ * its panels. Eight workers each keep one step of the chunk's inputs in registers, and multiply it by each panel.
+ * A ninth warp, the carrier, streams the weights through a ring in shared memory, which it fills before the previous
+ * kernel has ended. It also adds up the workers' results, in an order that depends on neither the grid nor the batch.
  *
- * Tensor cores multiply the unscaled levels, 16 rows at a time, by the inputs. An input is two bf16 terms in
- * neighbouring columns of the second operand, so it keeps 16 bits and cannot overflow. Scales and offsets are applied
- * to the float sums, once a group. */
-#include "runtime/cuda/matrix.cuh"
+ * A single token's inputs are narrowed by every block for itself. Those of several would take too long, and get a small
+ * kernel of their own first. */
+#include "runtime/cuda/fused_step.cuh"
 #include "runtime/cuda/projection.cuh"
-#include "runtime/cuda/rotation.cuh"
 
 #include <algorithm>
 
-constexpr uint32_t STEP_BLOCKS = SWEEP_COLUMNS / BLOCK_COLUMNS;
-constexpr uint32_t MAX_TOKENS = 8; /* of a block */
-constexpr uint32_t MMA_TOKENS = 4; /* in the eight columns of one mma */
-
-/* One term of one token, for a step. The padding puts a token's two terms on different banks. */
-constexpr uint32_t BLOCK_TERM_BYTES = BLOCK_COLUMNS * sizeof(uint16_t);
-constexpr uint32_t TERM_BYTES = (STEP_BLOCKS + 1) * BLOCK_TERM_BYTES;
-
-/* A kernel is compiled for a format. A fixed one is an encoding that all parts share, group size included. */
-template <typename Codec, scale_kind KIND> struct fixed_format {
-    using codec = Codec;
-    static constexpr bool FIXED = true, OFFSETS = KIND == SCALES_BF16_OFFSET || KIND == SCALES_BF16_SHIFT;
-    /* Four blocks would not fit the registers with two terms, nor with two planes and a look-up. */
-    static constexpr bool UNROLLED = Codec::TERMS == 1 && !(Codec::CODES == CODES_CODEBOOK && Codec::BITS % 2);
-    static constexpr scale_kind SCALES = KIND;
-};
-
-/* This one looks up each panel's encoding as it goes. */
-struct any_format {
-    static constexpr bool FIXED = false, OFFSETS = true, UNROLLED = false;
-};
+constexpr uint32_t WORKERS = 8, CARRIER = WORKERS, NARROWING_WARPS = 4;
 
 struct fused_plan {
     projection_job job;
-    uint32_t token_groups;                  /* neighbouring blocks, which share their weights through L2 */
-    uint32_t panels;                        /* of a block */
-    uint32_t first_tiles[MAX_LINEAR_PARTS]; /* a tile is a block's panels; they are counted through all parts */
-    uint32_t steps, stages;
-    uint32_t code_bytes, slot_bytes; /* a slot of the ring holds one step of one panel: codes, then scales */
-    bool norm_last;                  /* the norm is a gain and a factor, and the factor is applied to the sums */
-};
-
-/* Shared memory holds one of these for each warp, then each warp's ring. */
-template <uint32_t TOKENS> struct alignas(COPY_BYTES) warp_memory {
-    uint8_t terms[2 * TOKENS][TERM_BYTES];
-    uint32_t tables[MAX_FUSED_PANELS][MAX_CODEBOOK_ENTRIES];
-    float sums[MAX_FUSED_PANELS][TOKENS][PANEL_ROWS];
-    float squares[TOKENS];
-    row_moments moments[TOKENS]; /* only the first warp's are used */
+    uint32_t tokens;       /* the most of a block */
+    uint32_t token_groups; /* neighbouring blocks, which share their weights through L2 */
+    uint32_t panels, all_panels; /* of a block, and of all parts; a gate's and its partner's count by turns */
+    uint32_t steps, chunks, stages, ahead, early;
+    /* Places in shared memory. A stage of the ring holds one chunk of one panel: codes, scales, and nested_scales. */
+    uint32_t partials_at, totals_at, narrowed_at, lookups_at[MAX_LINEAR_PARTS], ring_at;
+    uint32_t stage_bytes, scales_at, nested_at;
+    bool fills_lookup[MAX_LINEAR_PARTS];
 };
 
 struct panel_work {
+    const uint8_t *matrix;
     uint32_t part, first_row;
-    const uint8_t *data;
+};
+
+/* Shared memory starts with this. */
+struct alignas(COPY_BYTES) block_header {
+    uint64_t barriers[MAX_FUSED_STAGES];
+    panel_work panels[MAX_FUSED_PANELS];
+    float biases[MAX_FUSED_PANELS][PANEL_ROWS];
+    float squares[WORKERS][STEP_TOKENS];
 };
 
 struct block_work {
-    uint32_t first_token, tokens, panels;
-    panel_work panel[MAX_FUSED_PANELS];
+    uint32_t first_token, tokens, first_panel, panels;
 };
 
-template <uint32_t TOKENS> static DEVICE block_work find_work(const fused_plan &plan) {
+/* Counts through a block's steps, and round the ring. */
+struct ring_cursor {
+    uint32_t chunk, panel, stage;
+
+    DEVICE void advance(const fused_plan &plan, const block_work &work) {
+        if (++panel == work.panels) {
+            panel = 0;
+            chunk++;
+        }
+        if (++stage == plan.stages) stage = 0;
+    }
+};
+
+static DEVICE block_header &header() {
+    return *reinterpret_cast<block_header *>(shared_memory());
+}
+
+/* [tokens][PANEL_ROWS], as one worker's results are. There are two sets, so that one is added up while the other is
+ * being written. */
+static DEVICE float *partials_of(const fused_plan &plan, uint32_t set, uint32_t worker) {
+    return reinterpret_cast<float *>(shared_memory() + plan.partials_at) +
+           (set * WORKERS + worker) * plan.tokens * PANEL_ROWS;
+}
+
+static DEVICE float *totals_of(const fused_plan &plan, uint32_t panel) {
+    return reinterpret_cast<float *>(shared_memory() + plan.totals_at) + panel * plan.tokens * PANEL_ROWS;
+}
+
+static DEVICE block_work find_work(const fused_plan &plan) {
+    uint32_t first_token = blockIdx.x % plan.token_groups * plan.tokens;
+    uint32_t first_panel = blockIdx.x / plan.token_groups * plan.panels;
+    return {first_token, min(plan.tokens, plan.job.in.tokens - first_token), first_panel,
+            min(plan.panels, plan.all_panels - first_panel)};
+}
+
+static DEVICE panel_work find_panel(const fused_plan &plan, const block_work &work, uint32_t index) {
     const projection_job &job = plan.job;
-    uint32_t tile = TOKENS == 1 ? blockIdx.x : blockIdx.x / plan.token_groups;
-    uint32_t first_token = TOKENS == 1 ? 0 : blockIdx.x % plan.token_groups * TOKENS;
-    uint32_t tokens = TOKENS == 1 ? 1 : min(TOKENS, job.in.tokens - first_token);
-    auto panel_at = [&](uint32_t part, uint32_t panel) {
-        return panel_work{part, panel * PANEL_ROWS, panel_of(job.parts[part].weight, panel * PANEL_ROWS)};
-    };
-    if (job.out.mode == OUTPUT_GATE) return {first_token, tokens, 2, {panel_at(0, tile), panel_at(1, tile)}};
-
-    uint32_t part = 0;
-    while (part + 1 < job.count && tile >= plan.first_tiles[part + 1])
-        part++;
-    uint32_t panel = (tile - plan.first_tiles[part]) * plan.panels;
-    uint32_t panels = min(plan.panels, job.parts[part].weight.layout.panels - panel);
-    return {first_token, tokens, panels, {panel_at(part, panel), panel_at(part, panel + panels - 1)}};
-}
-
-/* A matrix whose panels are laid out as this one is. Naming the first part lets two panels share their arithmetic. */
-template <typename Format> static DEVICE const device_matrix &laid_out_as(const fused_plan &plan, panel_work work) {
-    return plan.job.parts[Format::FIXED ? 0 : work.part].weight;
-}
-
-/* What one step covers of a row. */
-struct step_extent {
-    uint32_t first_block, blocks, first_group, groups;
-};
-
-static DEVICE step_extent extent_of(const device_matrix &matrix, uint32_t step) {
-    uint32_t first = step * STEP_BLOCKS, blocks = min(STEP_BLOCKS, matrix.layout.blocks - first);
-    uint32_t first_group = group_of(matrix, first);
-    return {first, blocks, first_group, group_of(matrix, first + blocks - 1) - first_group + 1};
-}
-
-/* Starts to copy one step of a panel into a slot. */
-template <typename Format>
-static DEVICE void request_step(const fused_plan &plan, panel_work work, uint32_t step, uint8_t *slot) {
-    const matrix_layout &layout = laid_out_as<Format>(plan, work).layout;
-    step_extent extent = extent_of(laid_out_as<Format>(plan, work), step);
-    uint32_t block_bytes = layout.block_bytes, mine = lane_index() * COPY_BYTES;
-    if constexpr (Format::FIXED) block_bytes = Format::codec::BITS * LINE_BYTES;
-
-    const uint8_t *codes = work.data + ((uint32_t)layout.scale_bytes + extent.first_block * block_bytes + mine);
-    for (uint32_t done = 0; done < STEP_BLOCKS * block_bytes; done += LANES * COPY_BYTES)
-        if (done + mine < extent.blocks * block_bytes) copy_async(slot + mine + done, codes + done);
-    if (mine < extent.groups * layout.group_bytes)
-        copy_async(slot + plan.code_bytes + mine, work.data + (extent.first_group * layout.group_bytes + mine));
-}
-
-/* Every call closes one group of copies, past the last step too, so that await_stage() can count them. */
-template <typename Format>
-static DEVICE void request_stage(const fused_plan &plan, const block_work &work, uint32_t step, uint8_t *stage) {
-    if (step < plan.steps) {
-        request_step<Format>(plan, work.panel[0], step, stage);
-        if (work.panels == 2) request_step<Format>(plan, work.panel[1], step, stage + plan.slot_bytes);
+    uint32_t part = 0, panel = work.first_panel + index;
+    if (job.out.mode == OUTPUT_GATE && job.count == 2) {
+        part = panel % 2;
+        panel /= 2;
     }
-    commit_copies();
+    while (panel >= job.parts[part].weight.layout.panels)
+        panel -= job.parts[part++].weight.layout.panels;
+    const uint8_t *matrix = job.parts[part].weight.data;
+    if (job.experts.choices) matrix = job.experts.matrices[job.experts.choices[work.first_token] * job.experts.stride + part];
+    return {matrix, part, panel * PANEL_ROWS};
 }
 
-static DEVICE void await_stage(uint32_t stages) {
-    static_assert(MAX_FUSED_STAGES == 4, "the instruction takes its count as a constant");
-    if (stages == 2)
-        await_copies<1>();
-    else if (stages == 3)
-        await_copies<2>();
-    else if (stages == 4)
-        await_copies<3>();
-    else
-        await_copies<0>();
+/* A stage has the nested_scales, and then the panel's second-level scales, both in whole pieces of COPY_BYTES. */
+constexpr uint32_t NESTED_HEAD_BYTES = ROUND_UP(sizeof(nested_scales), COPY_BYTES), FLOAT_BYTES = sizeof(float);
+
+/* Where the piece with a row's first second-level scale lies, from the start of the nested_scales. */
+static DEVICE uint32_t nested_piece(const matrix_layout &layout, uint32_t row) {
+    return ((uint32_t)sizeof(nested_scales) + nested_run(layout, row, 0) * FLOAT_BYTES) & ~(COPY_BYTES - 1);
 }
 
-template <uint32_t TOKENS>
-static DEVICE void split_tables(const fused_plan &plan, const block_work &work, warp_memory<TOKENS> &memory) {
-#pragma unroll
-    for (uint32_t p = 0; p < MAX_FUSED_PANELS; p++) {
-        const device_matrix &matrix = plan.job.parts[work.panel[p].part].weight;
-        const encoding &stored = matrix.layout.encoding;
-        if ((stored.codes == CODES_TABLE || stored.codes == CODES_CODEBOOK) && lane_index() >> stored.bits == 0)
-            memory.tables[p][lane_index()] = split_level(table_of(matrix)[lane_index()]);
-    }
-}
-
-/* Norms and rotates one step of the inputs and leaves their terms in shared memory. */
-template <uint32_t TOKENS>
-static DEVICE void split_inputs(const fused_plan &plan, const block_work &work, uint32_t step,
-                                const row_moments *moments, warp_memory<TOKENS> &memory, float (&squares)[TOKENS]) {
-    const projection_input &in = plan.job.in;
-    uint32_t column = step * SWEEP_COLUMNS + lane_index() * QUAD_COLUMNS;
-    float4 quads[TOKENS], gain = plan.norm_last ? load_quad(in, in.gain, column) : float4{1, 1, 1, 1};
-#pragma unroll
-    for (uint32_t t = 0; t < TOKENS; t++)
-        quads[t] = load_quad(in, input_row(in, work.first_token + min(t, work.tokens - 1)), column);
-#pragma unroll
-    for (uint32_t t = 0; t < TOKENS; t++) {
-        if (t >= work.tokens) break;
-        squares[t] = dot_quads(quads[t], quads[t], squares[t]);
-        float4 x = in.gain && !plan.norm_last ? normalize_quad(in, quads[t], moments[t], column)
-                                              : multiply_quads(quads[t], gain);
-        float values[] = {x.x, x.y, x.z, x.w};
-        if (in.rotates) rotate_columns(values, column, in.columns);
-        term_pairs first = split(values[0], values[1]), second = split(values[2], values[3]);
-        store(memory.terms[2 * t] + lane_index() * sizeof(uint2), uint2{first.high, second.high});
-        store(memory.terms[2 * t + 1] + lane_index() * sizeof(uint2), uint2{first.low, second.low});
-    }
-}
-
-/* A lane's part of the sums over some blocks of one group, for each mma's worth of tokens. */
-template <uint32_t MMAS> struct group_sums {
-    float levels[MMAS][4]; /* of level * input */
-    float inputs[MMAS][4]; /* of the inputs alone, which the offset multiplies */
-};
-
-/* Where a lane finds its operands for the first block of a step. */
-template <uint32_t MMAS> struct step_operands {
-    const uint8_t *codes;
-    const uint32_t *table;
-    const uint8_t *terms[MMAS];
-};
-
-template <typename Codec, bool OFFSETS, uint32_t MMAS>
-static DEVICE void multiply_block(const step_operands<MMAS> &from, uint32_t block, group_sums<MMAS> &sums) {
-    auto octets = Codec::fetch(from.codes + block * Codec::BITS * LINE_BYTES, lane_place());
-    uint4 inputs[MMAS];
-#pragma unroll
-    for (uint32_t m = 0; m < MMAS; m++)
-        inputs[m] = load<uint4>(from.terms[m] + block * BLOCK_TERM_BYTES);
-#pragma unroll
-    for (uint32_t half = 0; half < 2; half++) {
-        uint32_t high[4], low[4];
-#pragma unroll
-        for (uint32_t i = 0; i < 4; i++) {
-            term_pairs terms = Codec::terms(octets.rows[i % 2], 2 * half + i / 2, from.table);
-            high[i] = terms.high;
-            low[i] = terms.low;
-        }
-#pragma unroll
-        for (uint32_t m = 0; m < MMAS; m++) {
-            uint32_t b0 = half ? inputs[m].z : inputs[m].x, b1 = half ? inputs[m].w : inputs[m].y;
-            mma_bf16(sums.levels[m], high, b0, b1);
-            if (Codec::TERMS == 2) mma_bf16(sums.levels[m], low, b0, b1);
-            if (OFFSETS) mma_bf16(sums.inputs[m], {BF16_ONES, BF16_ONES, BF16_ONES, BF16_ONES}, b0, b1);
-        }
-    }
-}
-
-/* Adds some blocks of one group to the lane's totals: those of its two rows, for token lane % 4 of each mma. */
-template <typename Format, uint32_t MMAS, typename Multiply>
-static DEVICE void add_group(const fused_plan &plan, panel_work work, uint32_t group, const uint8_t *scales,
-                             float (&totals)[MMAS][2], Multiply multiply) {
+/* Calls visit(place in a stage, source, bytes) for each run of bytes in a chunk of a panel. */
+template <typename Step, typename Visitor>
+static DEVICE void for_each_run(const fused_plan &plan, const ring_cursor &at, Visitor visit) {
+    const panel_work work = header().panels[at.panel];
     const device_matrix &matrix = plan.job.parts[work.part].weight;
-    scale_kind kind = matrix.layout.encoding.scales;
-    if constexpr (Format::FIXED) kind = Format::SCALES;
-    scale_pair scaling = scales_of(matrix, kind, scales, work.first_row + lane_place().row, group);
-    group_sums<MMAS> sums = {};
-    multiply(sums);
-#pragma unroll
-    for (uint32_t m = 0; m < MMAS; m++) {
-        for (uint32_t r = 0; r < 2; r++) {
-            totals[m][r] += scaling.scales[r] * (sums.levels[m][2 * r] + sums.levels[m][2 * r + 1]);
-            if (Format::OFFSETS) totals[m][r] += scaling.offsets[r] * (sums.inputs[m][0] + sums.inputs[m][1]);
-        }
-    }
+    const matrix_layout &layout = matrix.layout;
+    const uint8_t *panel = work.matrix + layout.prefix_bytes + work.first_row / PANEL_ROWS * layout.panel_bytes;
+    uint32_t first = at.chunk * WORKERS * Step::BLOCKS, blocks = min(WORKERS * Step::BLOCKS, layout.blocks - first);
+    visit(0, panel + layout.scale_bytes + first * layout.block_bytes, blocks * layout.block_bytes);
+    if (!layout.group_bytes) return;
+    uint32_t first_group = group_of(matrix, first), groups = group_of(matrix, first + blocks - 1) + 1 - first_group;
+    visit(plan.scales_at, panel + first_group * layout.group_bytes, groups * layout.group_bytes);
+    if (layout.encoding.scales != SCALES_NESTED) return;
+    const uint8_t *nested = work.matrix + layout.nested_offset;
+    uint32_t start = nested_piece(layout, work.first_row);
+    uint32_t runs = nested_run(layout, work.first_row + PANEL_ROWS - 1, layout.groups - 1) + 1;
+    uint32_t end = ROUND_UP((uint32_t)sizeof(nested_scales) + runs * FLOAT_BYTES, COPY_BYTES);
+    visit(plan.nested_at, nested, NESTED_HEAD_BYTES);
+    visit(plan.nested_at + NESTED_HEAD_BYTES, nested + start, end - start);
 }
 
-template <typename Format, uint32_t MMAS>
-static DEVICE void multiply_step(const fused_plan &plan, panel_work work, uint32_t step,
-                                 const step_operands<MMAS> &from, float (&totals)[MMAS][2]) {
-    const matrix_layout &layout = laid_out_as<Format>(plan, work).layout;
-    step_extent extent = extent_of(laid_out_as<Format>(plan, work), step);
-    const uint8_t *scales = from.codes + plan.code_bytes;
-    if constexpr (Format::UNROLLED) {
-        if (extent.groups == 1 && extent.blocks == STEP_BLOCKS) {
-            return add_group<Format>(plan, work, extent.first_group, scales, totals, [&](group_sums<MMAS> &sums) {
-#pragma unroll
-                for (uint32_t block = 0; block < STEP_BLOCKS; block++)
-                    multiply_block<typename Format::codec, Format::OFFSETS>(from, block, sums);
-            });
-        }
-    }
-#pragma unroll 1
-    for (uint32_t block = 0, group = extent.first_group; block < extent.blocks; group++, scales += layout.group_bytes) {
-        uint32_t end = min(extent.blocks, (group + 1) * layout.group_blocks - extent.first_block);
-        add_group<Format>(plan, work, group, scales, totals, [&](group_sums<MMAS> &sums) {
-            auto one_by_one = [&](auto codec) {
-#pragma unroll 1
-                for (; block < end; block++)
-                    multiply_block<decltype(codec), Format::OFFSETS>(from, block, sums);
-            };
-            if constexpr (Format::FIXED)
-                one_by_one(typename Format::codec());
-            else
-                with_codec(layout.encoding, one_by_one);
-        });
-    }
+static DEVICE uint8_t *stage_of(const fused_plan &plan, uint32_t stage) {
+    return shared_memory() + plan.ring_at + stage * plan.stage_bytes;
 }
 
-/* One row's result for one token, from all warps' sums. */
-template <uint32_t TOKENS>
-static DEVICE float gather(const fused_plan &plan, const warp_memory<TOKENS> *warps, panel_work work, uint32_t panel,
-                           uint32_t token, uint32_t row) {
-    float y = 0, squares = 0;
-#pragma unroll 4
-    for (uint32_t w = 0; w < warp_count(); w++) {
-        y += warps[w].sums[panel][token][row];
-        squares += warps[w].squares[token];
-    }
-    if (plan.norm_last) y *= norm_factor(plan.job.in, squares);
-    const float *bias = plan.job.parts[work.part].bias;
-    return bias ? y + bias[work.first_row + row] : y;
+/* By the carrier. After the last request the memory is free for the next kernel's. */
+template <typename Step>
+static DEVICE void request_next(const fused_plan &plan, const block_work &work, ring_cursor &next) {
+    if (next.chunk == plan.chunks) return;
+    uint64_t *barrier = &header().barriers[next.stage];
+    uint8_t *stage = stage_of(plan, next.stage);
+    for_each_run<Step>(plan, next, [&](uint32_t at, const uint8_t *from, uint32_t bytes) {
+        deliver_bytes(barrier, stage + at, from, bytes);
+    });
+    close_delivery(barrier);
+    next.advance(plan, work);
+    if (next.chunk == plan.chunks) admit_successor();
 }
 
-template <uint32_t TOKENS>
-static DEVICE void write_outputs(const fused_plan &plan, const block_work &work, const warp_memory<TOKENS> *warps) {
-    const projection_output &out = plan.job.out;
-    bool gated = out.mode == OUTPUT_GATE;
-#pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < work.tokens * MAX_FUSED_PANELS * PANEL_ROWS; i += blockDim.x) {
-        uint32_t row = i % PANEL_ROWS, p = i / PANEL_ROWS % MAX_FUSED_PANELS, token = i / PANEL_ROWS / MAX_FUSED_PANELS;
-        panel_work panel = p ? work.panel[1] : work.panel[0];
-        const projection_part &part = plan.job.parts[panel.part];
-        if (p >= work.panels || (gated && p == 0) || panel.first_row + row >= part.weight.layout.rows) continue;
-
-        float *to =
-            out.rows + (size_t)(work.first_token + token) * out.width + part.first_output + panel.first_row + row;
-        float earlier = gated ? gather(plan, warps, work.panel[0], 0, token, row) : out.mode == OUTPUT_ADD ? *to : 0;
-        *to = combine(out, earlier, gather(plan, warps, panel, p, token, row));
-    }
-}
-
-template <typename Format, uint32_t TOKENS>
-static __global__ void __launch_bounds__(MAX_FUSED_WARPS *LANES, TOKENS == 1 ? 2 : 1)
-    fused_projection(KERNEL_ARGUMENT(fused_plan) plan) {
-    constexpr uint32_t MMAS = DIV_UP(TOKENS, MMA_TOKENS);
-    const projection_input &in = plan.job.in;
-    const block_work work = find_work<TOKENS>(plan);
-    auto warps = reinterpret_cast<warp_memory<TOKENS> *>(shared_memory());
-    warp_memory<TOKENS> &memory = warps[warp_index()];
-    uint32_t stage_bytes = plan.panels * plan.slot_bytes;
-    uint8_t *ring = reinterpret_cast<uint8_t *>(warps + warp_count()) + warp_index() * plan.stages * stage_bytes;
-
+template <typename Step> static DEVICE ring_cursor fill_ring(const fused_plan &plan, const block_work &work) {
+    if (lane_index() < work.panels) header().panels[lane_index()] = find_panel(plan, work, lane_index());
+    for (uint32_t stage = 0; stage < plan.stages; stage++)
+        prepare_deliveries(&header().barriers[stage]);
+    ring_cursor next = {};
 #pragma unroll 1
     for (uint32_t stage = 0; stage < plan.stages; stage++)
-        request_stage<Format>(plan, work, warp_index() + stage * warp_count(), ring + stage * stage_bytes);
-    split_tables(plan, work, memory);
+        request_next<Step>(plan, work, next);
+    ring_cursor later = next;
+#pragma unroll 1
+    for (uint32_t i = 0; i < plan.ahead && later.chunk < plan.chunks; i++, later.advance(plan, work))
+        for_each_run<Step>(plan, later, [](uint32_t, const uint8_t *from, uint32_t bytes) { prefetch_bytes(from, bytes); });
+    return next;
+}
 
-    /* Only from here on does the kernel read what its predecessor wrote. */
-    if (in.gain && !plan.norm_last) {
-        for (uint32_t t = warp_index(); t < work.tokens; t += warp_count()) {
-            row_moments moments = measure_row(in, input_row(in, work.first_token + t));
-            if (lane_index() == 0) warps[0].moments[t] = moments;
+/* By the workers. */
+static DEVICE void load_constants(const fused_plan &plan, const block_work &work) {
+    const projection_job &job = plan.job;
+    for (uint32_t part = 0; part < job.count; part++)
+        if (plan.fills_lookup[part])
+            fill_lookup(shared_memory() + plan.lookups_at[part], job.parts[part].weight.layout, warp_index(), WORKERS);
+    static_assert(MAX_FUSED_PANELS <= WORKERS * LANES / PANEL_ROWS, "a thread for each bias");
+    uint32_t index = threadIdx.x / PANEL_ROWS;
+    if (index >= work.panels) return;
+    panel_work panel = find_panel(plan, work, index);
+    const projection_part &part = job.parts[panel.part];
+    uint32_t row = panel.first_row + threadIdx.x % PANEL_ROWS;
+    header().biases[index][row % PANEL_ROWS] = part.bias && row < part.weight.layout.rows ? part.bias[row] : 0;
+}
+
+template <typename Step> static DEVICE uint32_t column_of(uint32_t step) {
+    return step * Step::BLOCKS * BLOCK_COLUMNS + Step::column_of_lane();
+}
+
+template <typename Step>
+static DEVICE void narrow_step(const projection_input &in, const raw_octet &raw, row_moments moments, uint32_t step,
+                               narrowed_step &to) {
+    float squares = warp_sum<Step::BLOCKS * BLOCK_OCTETS>(sum_of_squares(raw.inputs));
+    Step::narrow(prepare_octet(in, raw, moments, column_of<Step>(step)), to);
+    if (lane_index() == 0) to.squares = squares;
+}
+
+static DEVICE narrowed_step &narrowed_in_scratch(const fused_plan &plan, uint32_t token, uint32_t step) {
+    return static_cast<narrowed_step *>(plan.job.scratch)[(size_t)token * plan.steps + step];
+}
+
+/* A warp for each step of each token. */
+template <typename Step> static __global__ void narrow_tokens(KERNEL_ARGUMENT(fused_plan) plan) {
+    take_turn();
+    const projection_input &in = plan.job.in;
+    uint32_t step = blockIdx.x * warp_count() + warp_index();
+    if (step >= plan.steps) return;
+    const float *row = input_row(in, blockIdx.y);
+    raw_octet raw = load_raw_octet(in, row, column_of<Step>(step));
+    narrow_step<Step>(in, raw, moments_to_prepare(in, row), step, narrowed_in_scratch(plan, blockIdx.y, step));
+}
+
+/* A worker's source of inputs if its block has several tokens. Columns of mma beyond them repeat the last. */
+template <typename Step> struct narrowed_tokens {
+    DEVICE void start(const fused_plan &, const block_work &) {
+        await_predecessor();
+    }
+
+    DEVICE const narrowed_step &take(const fused_plan &plan, const block_work &work, uint32_t step) {
+        return narrowed_in_scratch(plan, work.first_token + min(lane_index() / BLOCK_OCTETS, work.tokens - 1), step);
+    }
+};
+
+/* And if it has one. This loads a chunk ahead. */
+template <typename Step> struct single_token {
+    projection_input in;
+    row_moments moments;
+    raw_octet raw;
+
+    DEVICE void start(const fused_plan &plan, const block_work &work) {
+        const projection_job &job = plan.job;
+        const device_matrix &first = job.parts[0].weight;
+        in = job.in;
+        if (job.experts.choices) in.rows = input_row(in, work.first_token / job.experts.places_per_input);
+        if (first.layout.encoding.column_scales) /* an expert has its own */
+            in.gain += (header().panels[0].matrix - first.data) / FLOAT_BYTES;
+        uint32_t column = column_of<Step>(warp_index());
+        raw.gains = in.gain ? load_octet(in, in.gain, column) : octet{};
+        await_predecessor();
+        raw.inputs = load_octet(in, in.rows, column);
+        moments = moments_to_prepare(in, in.rows);
+    }
+
+    DEVICE const narrowed_step &take(const fused_plan &plan, const block_work &, uint32_t step) {
+        narrowed_step &own = reinterpret_cast<narrowed_step *>(shared_memory() + plan.narrowed_at)[warp_index()];
+        narrow_step<Step>(in, raw, moments, step, own);
+        raw = load_raw_octet(in, in.rows, column_of<Step>(step + WORKERS));
+        __syncwarp();
+        return own;
+    }
+};
+
+template <typename Step>
+static DEVICE void multiply_panel(const fused_plan &plan, const ring_cursor &at, uint32_t parity,
+                                  const step_inputs &inputs, float *partials) {
+    const panel_work work = header().panels[at.panel];
+    const device_matrix &matrix = plan.job.parts[work.part].weight;
+    const matrix_layout &layout = matrix.layout;
+    const uint8_t *stage = stage_of(plan, at.stage);
+    uint32_t chunk_block = at.chunk * WORKERS * Step::BLOCKS, own_block = warp_index() * Step::BLOCKS;
+    step_weights from = {stage + own_block * layout.block_bytes, chunk_block + own_block, work.first_row,
+                         stage + plan.scales_at, group_of(matrix, chunk_block), {stage + plan.nested_at, 0},
+                         shared_address(shared_memory() + plan.lookups_at[work.part])};
+    if (layout.encoding.scales == SCALES_NESTED)
+        from.nested.skipped_runs = nested_piece(layout, work.first_row) / FLOAT_BYTES - NESTED_HEAD_BYTES / FLOAT_BYTES;
+    await_delivery(&header().barriers[at.stage], parity);
+    step_results results = Step::multiply(matrix, from, inputs);
+#pragma unroll
+    for (uint32_t i = 0; i < 2; i++) {
+        uint32_t token = 2 * lane_place().octet + i;
+        if (token < plan.tokens)
+            store(partials + token * PANEL_ROWS + lane_place().row, float2{results.values[i], results.values[2 + i]});
+    }
+}
+
+/* By the carrier, whose lanes take four rows each. */
+static DEVICE void add_partials(const fused_plan &plan, const ring_cursor &at, uint32_t set) {
+    uint32_t mine = lane_index() * QUAD_COLUMNS, workers = plan.steps - at.chunk * WORKERS;
+    if (mine >= plan.tokens * PANEL_ROWS) return;
+    float4 total = at.chunk ? load<float4>(totals_of(plan, at.panel) + mine) : float4{};
+#pragma unroll
+    for (uint32_t worker = 0; worker < WORKERS; worker++) {
+        float4 part = worker < workers ? load<float4>(partials_of(plan, set, worker) + mine) : float4{};
+        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    store(totals_of(plan, at.panel) + mine, total);
+}
+
+static DEVICE void write_outputs(const fused_plan &plan, const block_work &work) {
+    const projection_job &job = plan.job;
+    uint32_t paired = job.out.mode == OUTPUT_GATE && job.count == 2, outputs = (work.panels >> paired) * PANEL_ROWS;
+    for (uint32_t i = threadIdx.x; i < work.tokens * outputs; i += blockDim.x) {
+        uint32_t token = i / outputs, row = i % PANEL_ROWS, index = (i % outputs / PANEL_ROWS << paired) + paired;
+        const panel_work panel = header().panels[index];
+        const projection_part &part = job.parts[panel.part];
+        if (panel.first_row + row >= part.weight.layout.rows) continue;
+
+        float squares = 0;
+#pragma unroll
+        for (uint32_t worker = 0; worker < WORKERS; worker++)
+            squares += header().squares[worker][token];
+        float factor = job.in.factor_last ? norm_factor(job.in, squares) : 1;
+        auto result = [&](uint32_t of) {
+            return fmaf(totals_of(plan, of)[token * PANEL_ROWS + row], factor, header().biases[of][row]);
+        };
+        float *to = job.out.rows + (size_t)(work.first_token + token) * job.out.width + part.first_output +
+                    panel.first_row + row;
+        if (job.out.mode == OUTPUT_ADD)
+            atomicAdd(to, result(index)); /* nobody else adds there, but this need not wait for the old value */
+        else
+            *to = combine(job.out, paired ? result(index - 1) : job.out.mode == OUTPUT_GATE ? *to : 0, result(index));
+    }
+}
+
+template <typename Step, template <typename> typename Source>
+static __global__ void __launch_bounds__((WORKERS + 1) * LANES, 2) fused_projection(KERNEL_ARGUMENT(fused_plan) plan) {
+    const block_work work = find_work(plan);
+    const bool carries = warp_index() == CARRIER;
+    if (plan.job.experts.choices) await_predecessor(); /* which chose them */
+    if (plan.early) admit_successor();
+    ring_cursor next = {};
+    if (carries)
+        next = fill_ring<Step>(plan, work);
+    else
+        load_constants(plan, work);
+    __syncthreads();
+
+    Source<Step> source;
+    source.start(plan, work);
+    step_inputs inputs = {};
+    float squares = 0;
+    uint32_t set = 0, parity = 0;
+#pragma unroll 1
+    for (ring_cursor at = {}; at.chunk < plan.chunks; at.advance(plan, work), set ^= 1, parity ^= at.stage == 0) {
+        uint32_t step = at.chunk * WORKERS + warp_index();
+        if (!carries && step < plan.steps) {
+            if (at.panel == 0) {
+                const narrowed_step &narrowed = source.take(plan, work, step);
+                inputs = load_step_inputs(narrowed);
+                squares += narrowed.squares;
+            }
+            multiply_panel<Step>(plan, at, parity, inputs, partials_of(plan, set, warp_index()));
         }
         __syncthreads();
-    }
-
-    /* Column lane / 4 of each mma is one term of one token. The spare columns repeat the last, and are dropped. */
-    step_operands<MMAS> from;
-#pragma unroll
-    for (uint32_t m = 0; m < MMAS; m++) {
-        uint32_t term = min(m * 2 * MMA_TOKENS + lane_index() / BLOCK_OCTETS, 2 * work.tokens - 1);
-        from.terms[m] = memory.terms[term] + lane_place().octet * sizeof(uint4);
-    }
-
-    float totals[MAX_FUSED_PANELS][MMAS][2] = {}, squares[TOKENS] = {};
-#pragma unroll 1
-    for (uint32_t step = warp_index(), stage = 0; step < plan.steps; step += warp_count()) {
-        uint8_t *slots = ring + stage * stage_bytes;
-        split_inputs(plan, work, step, warps[0].moments, memory, squares);
-        await_stage(plan.stages);
-        __syncwarp();
-#pragma unroll
-        for (uint32_t p = 0; p < MAX_FUSED_PANELS; p++) {
-            from.codes = slots + p * plan.slot_bytes;
-            from.table = memory.tables[p];
-            if (p == 0 || work.panels == 2) multiply_step<Format>(plan, work.panel[p], step, from, totals[p]);
+        if (carries) {
+            request_next<Step>(plan, work, next);
+            add_partials(plan, at, set);
         }
-        __syncwarp();
-        request_stage<Format>(plan, work, step + plan.stages * warp_count(), slots);
-        stage = stage + 1 == plan.stages ? 0 : stage + 1;
+        if (plan.stages == 1) __syncthreads(); /* no worker waits for a delivery that has not started */
     }
-
-#pragma unroll
-    for (uint32_t t = 0; t < TOKENS; t++) {
-        float sum = plan.norm_last ? warp_sum(squares[t]) : 0;
-        if (lane_index() == 0) memory.squares[t] = sum;
-    }
-#pragma unroll
-    for (uint32_t m = 0; m < MMAS; m++) {
-        uint32_t token = m * MMA_TOKENS + lane_index() % MMA_TOKENS;
-        for (uint32_t p = 0; p < MAX_FUSED_PANELS; p++)
-            if (token < TOKENS)
-                store(&memory.sums[p][token][lane_place().row], float2{totals[p][m][0], totals[p][m][1]});
-    }
+    if (!carries && lane_place().octet == 0) header().squares[warp_index()][lane_index() / BLOCK_OCTETS] = squares;
     __syncthreads();
-    write_outputs(plan, work, warps);
+    write_outputs(plan, work);
 }
 
-using fused_kernel = void (*)(fused_plan);
-
-template <typename Format> static bool has_format(const projection_job &job) {
-    return std::all_of(job.parts, job.parts + job.count, [&](const projection_part &part) {
-        const encoding &stored = part.weight.layout.encoding;
-        return stored.codes == Format::codec::CODES && stored.bits == Format::codec::BITS &&
-               stored.scales == Format::SCALES && stored.group == job.parts[0].weight.layout.encoding.group;
-    });
-}
-
-template <uint32_t TOKENS, typename... Formats> static fused_kernel first_matching(const projection_job &job) {
-    const fused_kernel kernels[] = {fused_projection<Formats, TOKENS>..., fused_projection<any_format, TOKENS>};
-    const bool matches[] = {has_format<Formats>(job)..., true};
-    return kernels[std::find(matches, matches + COUNT_OF(matches), true) - matches];
-}
-
-/* The encodings that qpack's schemes write. Each entry costs two kernels for every target. */
-template <uint32_t TOKENS> static fused_kernel choose_kernel(const projection_job &job) {
-    return first_matching<
-        TOKENS, fixed_format<uniform_codec<4>, SCALES_BF16_OFFSET>, fixed_format<uniform_codec<6>, SCALES_BF16_OFFSET>,
-        fixed_format<uniform_codec<8>, SCALES_BF16_OFFSET>, fixed_format<uniform_codec<8>, SCALES_BF16>,
-        fixed_format<codebook_codec<3>, SCALES_BF16_SHIFT>, fixed_format<codebook_codec<4>, SCALES_BF16_SHIFT>,
-        fixed_format<codebook_codec<5>, SCALES_BF16_SHIFT>, fixed_format<uniform_codec<6>, SCALES_BF16_SHIFT>,
-        fixed_format<table_codec, SCALES_NESTED>, fixed_format<float_codec<CODES_BF16>, SCALES_NONE>>(job);
-}
-
-/* Returns the number of tiles. Two panels share the work on the inputs, which pays as long as every multiprocessor
- * still gets two blocks. */
-static uint32_t plan_tiles(const cuda_queue *queue, fused_plan &plan) {
+/* A block on each multiprocessor, or as few rounds of them as will do. Several groups of tokens are bound by
+ * arithmetic, which two blocks at once do better. */
+static void plan_blocks(const cuda_queue *queue, fused_plan &plan) {
     const projection_job &job = plan.job;
-    if (job.out.mode == OUTPUT_GATE) {
-        plan.panels = 2;
-        return job.parts[0].weight.layout.panels;
-    }
-    plan.panels = tuned_or(queue->tuning.panels, job.out.width / PANEL_ROWS >= 4 * queue->multiprocessors ? 2 : 1);
-    uint32_t tiles = 0;
-    for (uint32_t i = 0; i < job.count; i++) {
-        plan.first_tiles[i] = tiles;
-        tiles += DIV_UP(job.parts[i].weight.layout.panels, plan.panels);
-    }
-    return tiles;
+    plan.tokens = job.experts.choices ? 1 : MIN_OF(job.in.tokens, STEP_TOKENS);
+    plan.token_groups = DIV_UP(job.in.tokens, plan.tokens);
+    for (uint32_t i = 0; i < job.count; i++)
+        plan.all_panels += job.parts[i].weight.layout.panels;
+    uint32_t at_once = queue->multiprocessors * (plan.token_groups > 1 ? 2 : 1);
+    uint64_t work = (uint64_t)plan.all_panels * plan.token_groups;
+    uint64_t blocks = ROUND_UP(DIV_UP(work, MAX_FUSED_PANELS), at_once);
+    uint32_t tiles = (uint32_t)MAX_OF(blocks / plan.token_groups, 1);
+    plan.panels = tuned_or(queue->tuning.panels, MIN_OF(DIV_UP(plan.all_panels, tiles), (uint32_t)MAX_FUSED_PANELS));
+    if (job.out.mode == OUTPUT_GATE) plan.panels = ROUND_UP(plan.panels, job.count);
 }
 
-static void plan_slots(fused_plan &plan) {
-    uint32_t scale_bytes = 0;
+template <typename Step> static void plan_stage(fused_plan &plan) {
+    uint32_t scale_bytes = 0, nested_bytes = 0, blocks = MIN_OF(plan.steps, WORKERS) * Step::BLOCKS;
     for (uint32_t i = 0; i < plan.job.count; i++) {
         const matrix_layout &layout = plan.job.parts[i].weight.layout;
-        uint32_t groups = layout.groups == 1 || layout.group_blocks % STEP_BLOCKS == 0 ? 1 : STEP_BLOCKS;
-        scale_bytes = MAX_OF(scale_bytes, groups * layout.group_bytes);
-        plan.code_bytes = MAX_OF(plan.code_bytes, STEP_BLOCKS * layout.block_bytes);
+        uint32_t groups = blocks % layout.group_blocks ? blocks / layout.group_blocks + 2 : blocks / layout.group_blocks;
+        plan.scales_at = MAX_OF(plan.scales_at, blocks * layout.block_bytes);
+        scale_bytes = MAX_OF(scale_bytes, MIN_OF(groups, layout.groups) * layout.group_bytes);
+        if (layout.encoding.scales != SCALES_NESTED) continue;
+        uint32_t run_bytes = PANEL_ROWS * layout.groups / NESTED_RUN * FLOAT_BYTES;
+        nested_bytes = MAX_OF(nested_bytes, NESTED_HEAD_BYTES + run_bytes + 3 * COPY_BYTES);
     }
-    plan.slot_bytes = plan.code_bytes + scale_bytes;
+    plan.nested_at = plan.scales_at + scale_bytes;
+    plan.stage_bytes = ROUND_UP(plan.nested_at + nested_bytes, PAIR_ENTRY_BYTES);
 }
 
-/* Aims at 32 warps on every multiprocessor, with two steps each requested: 64 KB or more of 4-bit weights. The number
- * of tokens has no say, so a token's sums are added in the same order in a batch of any size. */
-static uint32_t plan_warps(const cuda_queue *queue, fused_plan &plan, uint32_t tiles) {
-    constexpr uint32_t WANTED_WARPS = 32, MIN_WARPS = 4;
-    uint32_t wanted = std::clamp<uint32_t>(WANTED_WARPS * queue->multiprocessors / tiles, MIN_WARPS, MAX_FUSED_WARPS);
-    uint32_t warps = tuned_or(queue->tuning.warps, wanted);
-    plan.stages = tuned_or(queue->tuning.stages, 2);
-    size_t warp_bytes = sizeof(warp_memory<MAX_TOKENS>) + plan.stages * plan.panels * plan.slot_bytes;
-    warps = MIN_OF(warps, (uint32_t)(queue->shared_bytes / warp_bytes));
-
-    uint32_t steps_each = DIV_UP(plan.steps, warps);
-    plan.stages = MIN_OF(plan.stages, steps_each);
-    return DIV_UP(plan.steps, steps_each);
+/* Parts with the same levels share a look-up table. Returns where the tables end. */
+static uint32_t plan_lookups(fused_plan &plan, uint32_t at) {
+    for (uint32_t i = 0; i < plan.job.count; i++) {
+        const matrix_layout &own = plan.job.parts[i].weight.layout;
+        if (own.encoding.codes != CODES_TABLE && own.encoding.codes != CODES_CODEBOOK) continue;
+        auto twin = std::find_if(plan.job.parts, plan.job.parts + i, [&](const projection_part &part) {
+            const matrix_layout &other = part.weight.layout;
+            return other.encoding.codes == own.encoding.codes && other.encoding.bits == own.encoding.bits &&
+                   std::equal(own.codebook, own.codebook + MAX_CODEBOOK_ENTRIES, other.codebook);
+        });
+        plan.fills_lookup[i] = twin == plan.job.parts + i;
+        plan.lookups_at[i] = plan.fills_lookup[i] ? at : plan.lookups_at[twin - plan.job.parts];
+        if (plan.fills_lookup[i]) at += lookup_bytes(own.encoding.bits);
+    }
+    return at;
 }
 
-template <uint32_t TOKENS> static cudaError_t launch_for(const cuda_queue *queue, const projection_job &job) {
+/* The ring gets what is left of half a multiprocessor, or of a whole one if that would not be two stages. Returns false
+ * if not even one fits. */
+static bool plan_shared_memory(const cuda_queue *queue, fused_plan &plan) {
+    uint32_t results_bytes = plan.tokens * PANEL_ROWS * FLOAT_BYTES;
+    plan.partials_at = sizeof(block_header);
+    plan.totals_at = plan.partials_at + 2 * WORKERS * results_bytes;
+    plan.narrowed_at = plan.totals_at + plan.panels * results_bytes;
+    uint32_t narrowed_end = plan.narrowed_at + (plan.tokens == 1 ? WORKERS * (uint32_t)sizeof(narrowed_step) : 0);
+    plan.ring_at = plan_lookups(plan, ROUND_UP(narrowed_end, PAIR_ENTRY_BYTES));
+    if (plan.ring_at + plan.stage_bytes > queue->shared_bytes) return false;
+    bool pairs = plan.ring_at + 2 * plan.stage_bytes <= queue->paired_shared_bytes;
+    uint32_t fitting = ((pairs ? queue->paired_shared_bytes : queue->shared_bytes) - plan.ring_at) / plan.stage_bytes;
+    plan.stages = std::min({fitting, plan.chunks * plan.panels, tuned_or(queue->tuning.stages, MAX_FUSED_STAGES)});
+    plan.ahead = queue->tuning.ahead;
+    plan.early = queue->tuning.early;
+    return true;
+}
+
+static bool has_floats(const projection_part &part) {
+    return encoding_is_float(part.weight.layout.encoding);
+}
+
+static cudaError_t launch_parts_in_turn(const cuda_queue *queue, const projection_job &job) {
+    cudaError_t status = job.count == 1 ? cudaErrorInvalidConfiguration : cudaSuccess;
+    for (uint32_t i = 0; i < job.count && status == cudaSuccess; i++) {
+        projection_job single = job;
+        single.count = 1;
+        single.parts[0] = job.parts[i];
+        if (job.experts.choices) single.experts.matrices += i;
+        if (job.out.mode == OUTPUT_GATE && i == 0) single.out.mode = OUTPUT_STORE;
+        status = launch_fused_projection(queue, &single);
+    }
+    return status;
+}
+
+template <typename Step> static cudaError_t launch_steps(const cuda_queue *queue, const projection_job &job) {
     fused_plan plan = {};
     plan.job = job;
-    plan.token_groups = DIV_UP(job.in.tokens, TOKENS);
-    plan.steps = DIV_UP(job.in.columns, SWEEP_COLUMNS);
-    plan.norm_last = job.in.gain && !job.in.bias && job.in.norm == NORM_RMS;
-    plan_slots(plan);
-    uint32_t tiles = plan_tiles(queue, plan), warps = plan_warps(queue, plan, tiles);
-    uint32_t warp_bytes = (uint32_t)sizeof(warp_memory<TOKENS>) + plan.stages * plan.panels * plan.slot_bytes;
-    return launch(queue, choose_kernel<TOKENS>(job), {dim3(tiles * plan.token_groups), warps, warps * warp_bytes},
-                  plan);
+    plan.steps = DIV_UP(job.in.columns, Step::BLOCKS * BLOCK_COLUMNS);
+    plan.chunks = DIV_UP(plan.steps, WORKERS);
+    plan_blocks(queue, plan);
+    plan_stage<Step>(plan);
+    if (!plan_shared_memory(queue, plan)) return launch_parts_in_turn(queue, job);
+    launch_shape shape = {dim3(DIV_UP(plan.all_panels, plan.panels) * plan.token_groups), WORKERS + 1,
+                          plan.ring_at + plan.stages * plan.stage_bytes};
+    if (plan.tokens == 1) return launch(queue, fused_projection<Step, single_token>, shape, plan);
+    dim3 narrowing_blocks(DIV_UP(plan.steps, NARROWING_WARPS), job.in.tokens);
+    cudaError_t status = launch(queue, narrow_tokens<Step>, {narrowing_blocks, NARROWING_WARPS, 0}, plan);
+    return status == cudaSuccess ? launch(queue, fused_projection<Step, narrowed_tokens>, shape, plan) : status;
+}
+
+size_t fused_scratch_bytes(const projection_job *job) {
+    if (job->in.tokens == 1 || job->experts.choices) return 0;
+    return sizeof(narrowed_step) * job->in.tokens * DIV_UP(job->in.columns, float_step::BLOCKS * BLOCK_COLUMNS);
 }
 
 cudaError_t launch_fused_projection(const cuda_queue *queue, const projection_job *job) {
-    return job->in.tokens == 1 ? launch_for<1>(queue, *job) : launch_for<MAX_TOKENS>(queue, *job);
+    const projection_part *end = job->parts + job->count;
+    if (std::all_of(job->parts, end, has_floats)) return launch_steps<float_step>(queue, *job);
+    if (std::none_of(job->parts, end, has_floats)) return launch_steps<integer_step>(queue, *job);
+    return launch_parts_in_turn(queue, *job);
 }

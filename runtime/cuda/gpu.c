@@ -2,7 +2,10 @@
 
 #include <stdio.h>
 
-enum { MIN_COMPUTE_MAJOR = 8 }; /* the first with bf16 tensor cores and asynchronous copies */
+enum { 
+MIN_COMPUTE_MAJOR = 8, /* the first with bf16 tensor cores and asynchronous copies */
+OVERLAP_COMPUTE_MAJOR = 9,
+};
 
 bool cuda_ok(cudaError_t status, const char *doing, qerror *err) {
     return status == cudaSuccess || fail(err, "CUDA failed while %s: %s", doing, cudaGetErrorString(status));
@@ -30,12 +33,24 @@ bool cuda_is_available(qerror *why) {
     return find_device(&properties, why);
 }
 
+bool cuda_free_bytes(uint64_t *bytes, qerror *err) {
+    cuda_tuning tuning;
+    size_t free_bytes, total_bytes;
+    if (!tuning_from_environment(&tuning, err) || !cuda_ok(cudaMemGetInfo(&free_bytes, &total_bytes), "starting", err))
+        return false;
+    *bytes = tuning.megabytes ? MIN_OF(tuning.megabytes * UINT64_C(1000000), free_bytes) : free_bytes;
+    return true;
+}
+
 bool gpu_open(gpu *device, qerror *err) {
     struct cudaDeviceProp properties;
     if (!find_device(&properties, err) || !tuning_from_environment(&device->queue.tuning, err)) return false;
     snprintf(device->name, sizeof device->name, "%.*s", (int)sizeof device->name - 1, properties.name);
     device->queue.multiprocessors = (uint32_t)properties.multiProcessorCount;
     device->queue.shared_bytes = (uint32_t)properties.sharedMemPerBlockOptin;
+    device->queue.overlaps = properties.major >= OVERLAP_COMPUTE_MAJOR && !device->queue.tuning.serial;
+    device->queue.paired_shared_bytes =
+        (uint32_t)(properties.sharedMemPerMultiprocessor / 2 - properties.reservedSharedMemPerBlock);
     return cuda_ok(cudaStreamCreateWithFlags(&device->queue.stream, cudaStreamNonBlocking), "starting", err);
 }
 
@@ -48,7 +63,7 @@ static bool fail_for_memory(const gpu *device, size_t bytes, const char *purpose
     size_t free_bytes = 0, total_bytes = 0;
     cudaGetLastError(); /* or cuBLAS would later take this failure for its own */
     cudaMemGetInfo(&free_bytes, &total_bytes);
-    return fail(err, "not enough GPU memory for %s: %s needed, and the %s has %s free of %s; use --device cpu", purpose,
+    return fail(err, "not enough GPU memory for %s: %s needed, and the %s has %s free of %s; give the context as -c, so that layers move to the CPU, or use --device cpu", purpose,
                 text_of_bytes(bytes).text, device->name, text_of_bytes(free_bytes).text,
                 text_of_bytes(total_bytes).text);
 }
@@ -72,6 +87,7 @@ void gpu_release(gpu *device, gpu_buffer *memory) {
     cudaStreamSynchronize(device->queue.stream);
     cudaFree(memory->data);
     device->held_bytes -= memory->bytes;
+    device->releases++;
     *memory = (gpu_buffer){0};
 }
 

@@ -8,6 +8,7 @@ typedef struct {
     cuda_queue queue;
     char name[128];
     uint64_t held_bytes, peak_bytes;
+    uint64_t releases; /* so far */
 } gpu;
 
 /* A zeroed one is empty. */

@@ -17,6 +17,8 @@ typedef struct {
     cudaStream_t stream;
     uint32_t multiprocessors;
     uint32_t shared_bytes; /* the most that a block may ask for */
+    uint32_t paired_shared_bytes; /* the most if it is to share a multiprocessor with the next kernel's block */
+    bool overlaps; /* a kernel may start before the last one ends */
     cuda_tuning tuning;
 } cuda_queue;
 
@@ -25,7 +27,8 @@ enum { GROUP_RECIPROCAL_BITS = 40 };
 
 typedef struct {
     const uint8_t *data; /* the file's bytes, unchanged */
-    matrix_layout layout;
+    matrix_layout layout; /* whose `codebook` has the levels of CODES_TABLE too */
+    float reach; /* the largest magnitude of a level */
     uint64_t group_reciprocal;
 } device_matrix;
 
@@ -50,7 +53,7 @@ typedef struct {
 
 cudaError_t launch_embed(const cuda_queue *queue, const embed_job *job);
 
-/* fused.cu: a whole projection in one kernel, from the packed weights. */
+/* fused.cu: a whole projection from the packed weights. */
 
 typedef struct {
     const float *rows;
@@ -58,6 +61,7 @@ typedef struct {
     uint32_t tokens, columns;
     norm_kind norm;
     float square_weight, epsilon; /* the norm divides by the root of square_weight * (sum of squares) + epsilon */
+    bool factor_last; /* the norm is a gain and a factor, and the factor is applied to the results */
     bool aligned;                 /* every row, the gain and the bias can be read 16 bytes at a time */
     bool rotates;                 /* after the norm, for rotated matrices */
 } projection_input;
@@ -76,13 +80,23 @@ typedef struct {
     uint32_t first_output; /* where the part's results start in an output row */
 } projection_part;
 
+/* Each row of the output is then a place: one token in one of its experts. The parts stand for every expert's. */
+typedef struct {
+    const uint32_t *choices; /* the expert of each place; NULL if there are no experts */
+    const uint8_t *const *matrices; /* [experts][stride]: the data of their parts */
+    uint32_t stride, places_per_input;
+} expert_places;
+
 typedef struct {
     projection_input in;
     projection_output out;
     uint32_t count;
     projection_part parts[MAX_LINEAR_PARTS];
+    expert_places experts;
+    void *scratch; /* fused_scratch_bytes() */
 } projection_job;
 
+size_t fused_scratch_bytes(const projection_job *job);
 cudaError_t launch_fused_projection(const cuda_queue *queue, const projection_job *job);
 
 /* dense.cu: what comes before and after a product by cuBLAS. */
@@ -119,7 +133,7 @@ cudaError_t launch_narrow(const cuda_queue *queue, const narrow_job *job);
 cudaError_t launch_unpack(const cuda_queue *queue, const unpack_job *job);
 cudaError_t launch_deliver(const cuda_queue *queue, const deliver_job *job);
 
-/* rows.cu: the back end's normalize() and blend(). */
+/* rows.cu: the back end's normalize() and blend(), and the choice of experts. */
 
 typedef struct {
     projection_input in;
@@ -133,16 +147,27 @@ typedef struct {
     float *out;
 } blend_job;
 
+/* Row r has the places from r * chosen on, from its best expert down. */
+typedef struct {
+    const float *logits; /* [rows, experts] */
+    uint32_t rows, experts, chosen;
+    bool renormalizes;
+    uint32_t *choices; /* each place's expert */
+    row_share *shares; /* each place and its weight */
+} routing_job;
+
+cudaError_t launch_routing(const cuda_queue *queue, const routing_job *job);
 cudaError_t launch_normalize(const cuda_queue *queue, const normalize_job *job);
 cudaError_t launch_blend(const cuda_queue *queue, const blend_job *job);
 
 /* cache.cu and attention.cu */
 
-enum { HEAD_ALIGNMENT = 8, HEAD_BYTE_ALIGNMENT = 16 };
+enum { HEAD_ALIGNMENT = 8, HEAD_BYTE_ALIGNMENT = 16, MAX_JOB_SEQUENCES = 32 };
 
 typedef struct {
     const device_batch *batch;
-    uint32_t tokens, heads, kv_heads, head_size;
+    uint32_t tokens, sequences; /* the tokens of each */
+    uint32_t heads, kv_heads, head_size;
     uint32_t padded_head_size; /* a multiple of HEAD_ALIGNMENT */
     uint32_t head_bytes;       /* in the cache, with the scale that follows under CACHE_INT8; a multiple of 16 */
     uint32_t rope_pairs;
@@ -151,19 +176,34 @@ typedef struct {
     bool norms_follow_rope;
     float scale, score_cap;
     uint32_t window;     /* MAX_CONTEXT for none */
-    const float *slopes; /* of ALiBi, for each head */
+    const float *slopes; /* of ALiBi, for each head; or NULL */
     float *qkv, *out;
-    void *cache; /* [capacity][keys, values][kv_heads][head_bytes] */
+    void *caches[MAX_JOB_SEQUENCES]; /* [capacity][keys, values][kv_heads][head_bytes] */
     cache_kind kind;
-    uint32_t capacity;
-    float *partials; /* attention_partial_bytes() of scratch */
+    uint32_t capacity; /* of the smallest */
+    void *scratch;   /* attention_scratch_bytes() */
+    uint32_t *counters; /* one for each multiprocessor: zero at first, and left so */
 } attention_job;
 
 /* Norms and turns the queries in place, and adds the turned keys and the values to the cache. */
 cudaError_t launch_cache_append(const cuda_queue *queue, const attention_job *job);
 
-size_t attention_partial_bytes(const cuda_queue *queue, const attention_job *job);
+/* All of the back end's attend(). */
+size_t attention_scratch_bytes(const cuda_queue *queue, const attention_job *job);
 cudaError_t launch_attention(const cuda_queue *queue, const attention_job *job);
+
+/* pick.cu */
+
+enum { MAX_JOB_DRAWS = 32 };
+
+typedef struct {
+    uint32_t vocabulary, count;
+    token_draw draws[MAX_JOB_DRAWS]; /* with their lists on the device */
+    float *adjusted; /* [count, vocabulary] of scratch, if a draw has a list */
+    int32_t *tokens; /* in pinned host memory */
+} pick_job;
+
+cudaError_t launch_pick(const cuda_queue *queue, const pick_job *job);
 
 #ifdef __cplusplus
 }

@@ -11,21 +11,25 @@ DEVICE uint32_t group_of(const device_matrix &matrix, uint32_t block) {
     return (uint32_t)(block * matrix.group_reciprocal >> GROUP_RECIPROCAL_BITS);
 }
 
-DEVICE const float *table_of(const device_matrix &matrix) {
-    return matrix.layout.encoding.codes == CODES_TABLE ? reinterpret_cast<const float *>(matrix.data)
-                                                       : matrix.layout.codebook;
-}
-
 /* Rounds twice, as format/decode.c does. */
 DEVICE float unfused_multiply_add(float a, float b, float c) {
     return __fadd_rn(__fmul_rn(a, b), c);
 }
 
-DEVICE float nested_scale(const device_matrix &matrix, uint8_t code, uint32_t row, uint32_t group) {
-    auto nested = reinterpret_cast<const nested_scales *>(matrix.data + matrix.layout.nested_offset);
-    auto second_levels = reinterpret_cast<const float *>(nested + 1);
-    uint32_t real_row = min(row, matrix.layout.rows - 1); /* the rows that pad a panel have no second level */
-    float second_level = second_levels[((size_t)real_row * matrix.layout.groups + group) / NESTED_RUN];
+/* Which second-level scale serves a group of a row. The rows that pad a panel have none of their own. */
+DEVICE uint32_t nested_run(const matrix_layout &layout, uint32_t row, uint32_t group) {
+    return (uint32_t)(((uint64_t)min(row, layout.rows - 1) * layout.groups + group) / NESTED_RUN);
+}
+
+/* A matrix's nested_scales, or a copy that leaves out some second-level scales before those in use. */
+struct nested_view {
+    const uint8_t *bytes;
+    uint32_t skipped_runs;
+};
+
+DEVICE float nested_scale(const matrix_layout &layout, nested_view view, uint8_t code, uint32_t row, uint32_t group) {
+    auto nested = reinterpret_cast<const nested_scales *>(view.bytes);
+    float second_level = reinterpret_cast<const float *>(nested + 1)[nested_run(layout, row, group) - view.skipped_runs];
     return unfused_multiply_add(nested->map[code], second_level, nested->mean);
 }
 
@@ -34,8 +38,9 @@ struct scale_pair {
 };
 
 /* Of an even row of the matrix and the next. `stored` is the group's part of their panel, or a copy of it. */
-DEVICE scale_pair scales_of(const device_matrix &matrix, scale_kind kind, const uint8_t *stored, uint32_t row,
+DEVICE scale_pair scales_of(const matrix_layout &layout, const uint8_t *stored, nested_view nested, uint32_t row,
                             uint32_t group) {
+    scale_kind kind = layout.encoding.scales;
     uint32_t at = row % PANEL_ROWS;
     if (kind == SCALES_BF16_OFFSET) {
         uint2 words = load<uint2>(stored + at * sizeof(uint32_t));
@@ -53,8 +58,14 @@ DEVICE scale_pair scales_of(const device_matrix &matrix, scale_kind kind, const 
     else if (kind == SCALES_F32)
         scales = load<float2>(stored + at * sizeof(float));
     else if (kind == SCALES_NESTED)
-        scales = {nested_scale(matrix, stored[at], row, group), nested_scale(matrix, stored[at + 1], row + 1, group)};
+        scales = {nested_scale(layout, nested, stored[at], row, group), nested_scale(layout, nested, stored[at + 1], row + 1, group)};
     return {{scales.x, scales.y}, {0, 0}};
+}
+
+DEVICE scale_pair stored_scales(const device_matrix &matrix, uint32_t row, uint32_t group) {
+    const matrix_layout &layout = matrix.layout;
+    return scales_of(layout, panel_of(matrix, row) + group * layout.group_bytes, {matrix.data + layout.nested_offset, 0},
+                     row, group);
 }
 
 struct octet_values {
@@ -64,20 +75,23 @@ struct octet_values {
 /* What is stored of an even row and the next, in the octet that starts at `column`; zeros past the last column. */
 DEVICE octet_values decode_octets(const device_matrix &matrix, uint32_t row, uint32_t column) {
     const matrix_layout &layout = matrix.layout;
-    const uint8_t *panel = panel_of(matrix, row);
-    uint32_t block = column / BLOCK_COLUMNS, group = group_of(matrix, block);
-    const uint8_t *codes = panel + layout.scale_bytes + (size_t)block * layout.block_bytes;
-    scale_pair scaling = scales_of(matrix, layout.encoding.scales, panel + group * layout.group_bytes, row, group);
+    uint32_t block = column / BLOCK_COLUMNS;
+    const uint8_t *codes = panel_of(matrix, row) + layout.scale_bytes + (size_t)block * layout.block_bytes;
+    scale_pair scaling = stored_scales(matrix, row, group_of(matrix, block));
 
     octet_values values;
-    with_codec(layout.encoding, [&](auto codec) {
+    auto decode = [&](auto codec) {
         auto octets = codec.fetch(codes, {row % PANEL_ROWS, column / OCTET_COLUMNS % BLOCK_OCTETS});
 #pragma unroll
         for (uint32_t i = 0; i < OCTET_COLUMNS; i++) {
-            values.rows[0][i] = codec.level(octets.rows[0], i, table_of(matrix));
-            values.rows[1][i] = codec.level(octets.rows[1], i, table_of(matrix));
+            values.rows[0][i] = codec.level(octets.rows[0], i, layout.codebook);
+            values.rows[1][i] = codec.level(octets.rows[1], i, layout.codebook);
         }
-    });
+    };
+    if (layout.encoding.scales == SCALES_NONE)
+        with_float_codec(layout.encoding, decode);
+    else
+        with_integer_codec(layout.encoding, decode);
 #pragma unroll
     for (uint32_t i = 0; i < OCTET_COLUMNS; i++) {
         for (uint32_t r = 0; r < 2; r++) {

@@ -1,10 +1,8 @@
 /* The two ends of a projection, whichever route lies between: the norm of its input and the use of its results. */
 #pragma once
 
-#include "runtime/cuda/device.cuh"
-
-/* A warp reads a row this many columns at a time, a quad to each lane. */
-constexpr uint32_t SWEEP_COLUMNS = LANES * QUAD_COLUMNS;
+#include "runtime/cuda/operands.cuh"
+#include "runtime/cuda/rotation.cuh"
 
 /* Four values of an input row, the gain or the bias; zeros past the last column. */
 DEVICE float4 load_quad(const projection_input &in, const float *row, uint32_t column) {
@@ -30,10 +28,12 @@ struct row_moments {
 DEVICE row_moments measure_row(const projection_input &in, const float *row) {
     float sum = 0, squares = 0;
     if (in.norm == NORM_LAYER) {
+#pragma unroll 8
         for (uint32_t column = lane_index(); column < in.columns; column += LANES)
             sum += row[column];
     }
     float mean = warp_sum(sum) / (float)in.columns;
+#pragma unroll 8
     for (uint32_t column = lane_index(); column < in.columns; column += LANES)
         squares += (row[column] - mean) * (row[column] - mean);
     return {mean, norm_factor(in, warp_sum(squares))};
@@ -47,15 +47,36 @@ DEVICE void normalize_row(const projection_input &in, const float *row, bool add
             (row[i] - moments.mean) * moments.factor * in.gain[i] + (in.bias ? in.bias[i] : 0) + (adds ? out[i] : 0);
 }
 
-DEVICE float4 multiply_quads(float4 a, float4 b) {
-    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+/* Zeros past the last column. */
+DEVICE octet load_octet(const projection_input &in, const float *row, uint32_t column) {
+    float4 a = load_quad(in, row, column), b = load_quad(in, row, column + QUAD_COLUMNS);
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
-/* Past the last column the gain and the bias are zero, and so is the result. */
-DEVICE float4 normalize_quad(const projection_input &in, float4 x, row_moments row, uint32_t column) {
-    float4 gain = load_quad(in, in.gain, column), bias = in.bias ? load_quad(in, in.bias, column) : float4{};
-    return {(x.x - row.mean) * row.factor * gain.x + bias.x, (x.y - row.mean) * row.factor * gain.y + bias.y,
-            (x.z - row.mean) * row.factor * gain.z + bias.z, (x.w - row.mean) * row.factor * gain.w + bias.w};
+/* An octet of a row as it comes. Loading it is apart from using it, so that a kernel can load ahead. */
+struct raw_octet {
+    octet inputs, gains;
+};
+
+DEVICE raw_octet load_raw_octet(const projection_input &in, const float *row, uint32_t column) {
+    return {load_octet(in, row, column), in.gain ? load_octet(in, in.gain, column) : octet{}};
+}
+
+/* By a whole warp: what prepare_octet() must know of the whole row. */
+DEVICE row_moments moments_to_prepare(const projection_input &in, const float *row) {
+    return in.gain && !in.factor_last ? measure_row(in, row) : row_moments{0, 1};
+}
+
+/* By a whole warp: norms and rotates. Past the last column the gain and the bias are zero, and so is the result. */
+DEVICE octet prepare_octet(const projection_input &in, const raw_octet &raw, row_moments row, uint32_t column) {
+    octet x = raw.inputs, bias = in.bias ? load_octet(in, in.bias, column) : octet{};
+    if (in.gain) {
+#pragma unroll
+        for (uint32_t i = 0; i < OCTET_COLUMNS; i++)
+            x.values[i] = fmaf((x.values[i] - row.mean) * row.factor, raw.gains.values[i], bias.values[i]);
+    }
+    if (in.rotates) rotate_columns(x.values, column, in.columns);
+    return x;
 }
 
 DEVICE float activate(activation function, float x) {

@@ -13,7 +13,7 @@ static bool parse_item(cuda_tuning *tuning, const char *item, size_t length, qer
         const char *name;
         uint32_t *value, max;
     } settings[] = {
-        {"warps", &tuning->warps, MAX_FUSED_WARPS},        {"stages", &tuning->stages, MAX_FUSED_STAGES},
+        {"ahead", &tuning->ahead, 99},{"early", &tuning->early, 1},{"slice_tiles", &tuning->slice_tiles, 1024},{"megabytes", &tuning->megabytes, UINT32_MAX},{"serial", &tuning->serial, 1},{"unrecorded", &tuning->unrecorded, 1},        {"stages", &tuning->stages, MAX_FUSED_STAGES},
         {"panels", &tuning->panels, MAX_FUSED_PANELS},     {"slices", &tuning->slices, MAX_ATTENTION_SLICES},
         {"blas_tokens", &tuning->blas_tokens, UINT32_MAX}, {"blas_rows", &tuning->blas_rows, MAX_MATRIX_SIDE},
     };

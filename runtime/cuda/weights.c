@@ -1,5 +1,8 @@
 #include "runtime/cuda/weights.h"
 
+#include "common/half.h"
+
+#include <math.h>
 #include <omp.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -10,7 +13,6 @@ enum { PIECE_BYTES = 4 << 20, MAX_READERS = 8 };
 static const char COPYING[] = "copying the weights";
 
 typedef struct {
-    const qfile *file;
     const gpu_weights *weights;
     atomic_size_t next; /* the first byte that no reader has taken */
     atomic_bool failed;
@@ -22,9 +24,9 @@ static bool copy_pieces(upload *work, cudaStream_t stream, void *pinned, qerror 
     for (size_t at; !work->failed && (at = atomic_fetch_add(&work->next, PIECE_BYTES)) < memory->bytes;) {
         size_t bytes = MIN_OF(PIECE_BYTES, memory->bytes - at);
         uint64_t offset = work->weights->file_offset + at;
-        if (!qfile_check(work->file, offset, bytes, err) || !cuda_ok(cudaStreamSynchronize(stream), COPYING, err))
+        if (!qfile_check(work->weights->file, offset, bytes, err) || !cuda_ok(cudaStreamSynchronize(stream), COPYING, err))
             return false;
-        memcpy(pinned, qfile_data(work->file, offset), bytes);
+        memcpy(pinned, qfile_data(work->weights->file, offset), bytes);
         uint8_t *to = (uint8_t *)memory->data + at;
         if (!cuda_ok(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, stream), COPYING, err)) return false;
     }
@@ -47,16 +49,20 @@ static int reader_count(size_t bytes) {
     return (int)MIN_OF(DIV_UP(bytes, PIECE_BYTES), (size_t)MIN_OF(omp_get_max_threads(), MAX_READERS));
 }
 
-bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, size_t idle_tensors, qerror *err) {
+static byte_range all_tensors(const qfile *file) {
     size_t count;
     const qtensor *tensors = qfile_tensors(file, &count);
-    count -= idle_tensors;
-    size_t bytes = count ? tensors[count - 1].offset + tensors[count - 1].bytes - tensors[0].offset : 0;
+    return count ? (byte_range){tensors->offset, tensors[count - 1].offset + tensors[count - 1].bytes} : (byte_range){};
+}
+
+bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, byte_range range, qerror *err) {
+    if (!range.end) range = all_tensors(file);
+    size_t bytes = range.end - range.first;
     if (!bytes) return true;
-    weights->file_offset = tensors[0].offset;
+    *weights = (gpu_weights){file, .file_offset = range.first};
     if (!gpu_reserve(device, &weights->memory, bytes, "the weights", err)) return false;
 
-    upload work = {.file = file, .weights = weights};
+    upload work = {.weights = weights};
 #pragma omp parallel num_threads(reader_count(bytes))
     {
         qerror mine;
@@ -66,9 +72,15 @@ bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, size_t
 }
 
 device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor, uint32_t slice) {
-    return (device_matrix){
+    device_matrix matrix = {
         .data = (const uint8_t *)weights->memory.data + (slice_offset(tensor, slice) - weights->file_offset),
         .layout = tensor->layout,
         .group_reciprocal = DIV_UP((uint64_t)1 << GROUP_RECIPROCAL_BITS, tensor->layout.group_blocks),
     };
+    const encoding *stored = &tensor->layout.encoding;
+    if (stored->codes == CODES_TABLE)
+        memcpy(matrix.layout.codebook, qfile_data(weights->file, slice_offset(tensor, slice)), sizeof(float[TABLE_ENTRIES]));
+    matrix.reach = stored->codes == CODES_UNIFORM ? ldexpf(1, (int)stored->bits - 1)
+                                                  : largest_magnitude(matrix.layout.codebook, MAX_CODEBOOK_ENTRIES);
+    return matrix;
 }

@@ -4,12 +4,13 @@
 #include "runtime/cuda/gpu.h"
 
 typedef struct {
+    const qfile *file;
     gpu_buffer memory;
     uint64_t file_offset; /* of its first byte */
 } gpu_weights;
 
-/* Checks and copies every tensor but the idle ones, and returns when they have arrived. The caller releases `memory`,
+/* Checks and copies a range of the file, and returns when it has arrived. The caller releases `memory`,
  * on failure too. */
-bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, size_t idle_tensors, qerror *err);
+bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, byte_range range, qerror *err);
 
 device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor, uint32_t slice);

@@ -5,7 +5,7 @@ STANDIN_HEADERS := tests/cuda/standin/include
 TIDY_FLAGS_CUDA := -I$(STANDIN_HEADERS)
 
 # The stand-in's folder comes first, so that its ptx.cuh hides the real one.
-STANDIN_CXX = $(CXX) -std=c++17 -x c++ -iquote $(STANDIN_HEADERS) -I$(STANDIN_HEADERS) -I. -fopenmp-simd \
+STANDIN_CXX = $(CXX) -std=c++23 -x c++ -iquote $(STANDIN_HEADERS) -I$(STANDIN_HEADERS) -I. -fopenmp-simd \
 	-ffp-contract=off -fno-strict-aliasing -fno-math-errno -fno-trapping-math \
 	$(filter-out -Wpedantic,$(WARNINGS)) -Wno-unknown-pragmas $(CPPFLAGS) -MMD -MP
 STANDIN_LINK = $(LINK) $(filter %.o,$^) $(filter %.a,$^) $(LIBRARIES) -lstdc++
@@ -52,7 +52,7 @@ qrun-standin: $(STANDIN)/bin/qrun
 BUNDLE := $(BUILD)/gpu-bundle
 BUNDLE_MAX_BYTES := 50000000
 BUNDLE_SCRIPTS := tests/cuda/gpu_checks.py tests/cuda/torch_peers.py tests/pylib/checkpoints.py tests/pylib/programs.py
-GPU_PROGRAMS := $(addprefix $(BUILD)/tests/gpu/,test_kernels test_models time_operations)
+GPU_PROGRAMS := $(addprefix $(BUILD)/tests/gpu/,test_kernels test_models test_pick time_variants)
 GLIBC_LIBRARIES := /(libc|libm|libmvec|libdl|librt|libpthread)\.so
 
 $(BUILD)/obj/tests/cuda/%.o: EXTRA_FLAGS += $(CUDA_INCLUDES)

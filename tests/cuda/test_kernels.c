@@ -14,7 +14,7 @@
 TEST(fused_kernel_takes_every_encoding) {
     use_variant(FORWARD, FUSED);
     check_every_encoding(cuda_backend_open, (const uint32_t[]){1, 11, 0});
-    use_variant(REVERSED, FUSED ",warps=2,stages=3,panels=2");
+    use_variant(REVERSED, FUSED ",stages=3,panels=2");
     check_every_encoding(cuda_backend_open, (const uint32_t[]){1, 5, 0});
 }
 
@@ -26,8 +26,7 @@ TEST(fused_kernel_takes_every_fusion) {
 }
 
 TEST(fused_kernel_works_at_every_depth_of_its_ring) {
-    static const char *const tunings[] = {"warps=1,stages=1", "warps=3,stages=2", "warps=1,stages=4",
-                                          "warps=16,stages=4"};
+    static const char *const tunings[] = {"stages=1,panels=2", "stages=2,panels=4", "stages=3,panels=4", "panels=16"};
     const encoding *e = sample_encodings;
     for (size_t i = 0; i < 2 * COUNT_OF(tunings); i++) {
         use_variant(i % 2 ? REVERSED : FORWARD, tunings[i / 2]);
@@ -37,7 +36,7 @@ TEST(fused_kernel_works_at_every_depth_of_its_ring) {
     }
 }
 
-/* The common encodings' own kernels read the first part's layout for all parts. */
+/* A block's panels may come from several parts, which share a look-up table only if their levels are the same. */
 TEST(fused_kernel_keeps_similar_parts_apart) {
     encoding nested = sample_encodings[2], wide = sample_encodings[0], narrow = wide;
     narrow.group = 96;
@@ -45,6 +44,16 @@ TEST(fused_kernel_keeps_similar_parts_apart) {
     check_projection(cuda_backend_open, &(projection_case){{nested, nested, nested}, {300, 7, 40}, 256, .tokens = 1});
     check_projection(cuda_backend_open, &(projection_case){{wide, narrow}, {33, 33}, 520, 1, .output = OUTPUT_GATE});
     check_projection(cuda_backend_open, &(projection_case){{narrow, narrow}, {20, 50}, 520, .tokens = 4});
+}
+
+/* Several chunks of columns, of which groups of 96 straddle the ends. */
+TEST(fused_kernel_takes_wide_matrices) {
+    for (size_t e = 0; sample_encodings[e].bits; e++) {
+        encoding stored = sample_encodings[e];
+        if (e % 4 == 2 && stored.group) stored.group = 96;
+        use_variant(e % 2 ? REVERSED : FORWARD, "panels=3");
+        check_projection(cuda_backend_open, &(projection_case){{stored}, {40}, 4400, e % 3 ? 1 : 3, .has_norm = true});
+    }
 }
 
 TEST(cublas_route_takes_every_encoding) {
@@ -110,13 +119,13 @@ static void check_weights_come_back(encoding stored, float size, double precisio
 }
 
 /* The shared checks allow for 8-bit inputs, under which a wrong low bit or a lost second term could hide. Here the
- * bounds are two bf16 terms and one f16, at sizes that f16 cannot hold. */
+ * bounds are two bf16 terms and one f16, which is also what a table's entries and a rotated input become, at sizes that f16 cannot hold. */
 TEST(weights_keep_their_precision_at_any_size_of_input) {
     for (size_t e = 0; sample_encodings[e].bits; e++) {
         encoding stored = sample_encodings[e];
         float size = e % 2 ? 0x1.01p70F : 0x1.01p-70F;
         use_variant(FORWARD, FUSED);
-        check_weights_come_back(stored, size, 0x1p-15);
+        check_weights_come_back(stored, size, stored.codes == CODES_TABLE || stored.rotated ? 0x1.01p-11 : 0x1p-15);
         use_variant(FORWARD, BLAS);
         check_weights_come_back(stored, size, encoding_is_float(stored) ? 0x1p-20 : 0x1.01p-11);
     }
@@ -153,10 +162,23 @@ TEST(attention_keeps_its_cache_as_it_grows) {
 }
 
 TEST(attention_takes_empty_slices_and_the_largest_tiles) {
-    use_variant(FORWARD, "slices=35");
+    use_variant(FORWARD, "slices=35,slice_tiles=1");
     check_attention(cuda_backend_open, &(attention_case){2, 1, 40, 20, CACHE_F32, .batches = {{0, 40}, {40, 1}}});
     use_variant(REVERSED, "");
     check_attention(cuda_backend_open, &(attention_case){2, 1, 255, 127, CACHE_F32, .batches = {{0, 34}, {34, 1}}});
+}
+
+TEST(attention_merges_slices_of_every_cache) {
+    for (cache_kind cache = 0; cache < CACHE_KINDS; cache++) {
+        use_variant(cache % 2 ? REVERSED : FORWARD, "slices=3,slice_tiles=1");
+        check_attention(cuda_backend_open, &(attention_case){2, 1, 72, 0, cache, .batches = {{0, 128}, {128, 1}, {129, 40}, {169, 1}},
+                                                             .sequences = 2, .window = cache == CACHE_F32 ? 150 : 0});
+    }
+}
+
+TEST(attention_takes_many_sequences) {
+    use_variant(FORWARD, "");
+    check_attention(cuda_backend_open, &(attention_case){1, 1, 8, 4, CACHE_F16, .batches = {{0, 2}, {2, 1}}, .sequences = MAX_JOB_SEQUENCES + 1});
 }
 
 TEST(embedding_takes_every_encoding) {
@@ -175,6 +197,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(fused_kernel_takes_every_fusion),
         cmocka_unit_test(fused_kernel_works_at_every_depth_of_its_ring),
         cmocka_unit_test(fused_kernel_keeps_similar_parts_apart),
+        cmocka_unit_test(fused_kernel_takes_wide_matrices),
         cmocka_unit_test(cublas_route_takes_every_encoding),
         cmocka_unit_test(cublas_route_takes_every_fusion),
         cmocka_unit_test(neither_route_loses_a_nan),
@@ -183,6 +206,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(attention_takes_every_shape),
         cmocka_unit_test(attention_keeps_its_cache_as_it_grows),
         cmocka_unit_test(attention_takes_empty_slices_and_the_largest_tiles),
+        cmocka_unit_test(attention_merges_slices_of_every_cache),
+        cmocka_unit_test(attention_takes_many_sequences),
         cmocka_unit_test(embedding_takes_every_encoding),
         cmocka_unit_test(rows_are_normalized_and_blended),
     };

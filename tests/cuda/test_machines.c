@@ -118,11 +118,11 @@ TEST(a_large_matrix_arrives_whole_on_a_large_device) {
 
 TEST(a_wrong_tuning_is_an_error) {
     static const char *const cases[][2] = {
-        {"warps=17", "warps must be a number from 1 to 16"},
+        {"panels=17", "panels must be a number from 1 to 16"},
         {"stages=2,slices=-1", "slices must be a number from 1 to 64"},
         {"panels=2x", "panels must be a number"},
-        {"warp=2,stages=2", "QPACK_CUDA_TUNING: \"warp=2\" is not NAME=NUMBER"},
-        {"warps", "\"warps\" is not NAME=NUMBER"},
+        {"panel=2,stages=2", "QPACK_CUDA_TUNING: \"panel=2\" is not NAME=NUMBER"},
+        {"panels", "\"panels\" is not NAME=NUMBER"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         qerror err;

@@ -33,6 +33,32 @@ TEST(an_int8_cache) {
     check_int8_cache(cuda_backend_open);
 }
 
+static float *steps_under(const char *tuning, const char *path, uint32_t prefill, uint32_t count) {
+    use_variant(FORWARD, tuning);
+    return tiny_logits(cuda_backend_open, path, CACHE_F16, prefill, count);
+}
+
+static void check_same_bits(const char *path, uint32_t prefill, uint32_t count) {
+    float *plain = steps_under("serial=1,unrecorded=1", path, prefill, count), *fast = steps_under("", path, prefill, count);
+    assert_memory_equal(plain, fast, count * sizeof(float[TINY_VOCABULARY]));
+#ifdef CUDA_STANDIN
+    assert_true(standin_seen.replays > 0);
+#endif
+    free(plain);
+    free(fast);
+}
+
+TEST(graphs_and_overlap_change_no_bit) {
+    check_same_bits(pack_tiny(TINY_LLAMA, "{\"_default\": \"int4wo\"}"), 2, 7);
+    check_same_bits(pack_tiny_family("qwen3_moe", "{\"_default\": \"nf4\"}"), 2, 7);
+}
+
+TEST(a_model_runs_with_some_layers_on_the_gpu) {
+    use_variant(FORWARD, "");
+    for (uint32_t layers = 1; layers <= 2; layers++)
+        check_offloaded_layers(cuda_backend_open, layers);
+}
+
 TEST(damage_is_an_error) {
     use_variant(FORWARD, "");
     check_damage_is_an_error(cuda_backend_open);
@@ -46,6 +72,8 @@ int main(void) {
         cmocka_unit_test(an_int8_cache),
         cmocka_unit_test(every_family_matches_its_own_code),
         cmocka_unit_test(every_family_runs_quantized),
+        cmocka_unit_test(graphs_and_overlap_change_no_bit),
+        cmocka_unit_test(a_model_runs_with_some_layers_on_the_gpu),
         cmocka_unit_test(damage_is_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -16,6 +16,7 @@ enum mistake {
     NO_BARRIER_AFTER_WRITING,
     NO_WARP_BARRIER,
     NO_WAIT_FOR_COPY,
+    NO_WAIT_FOR_PREDECESSOR,
     BARRIER_IN_BRANCH,
     WRITE_PAST_DEVICE_MEMORY,
     WRITE_PAST_SHARED_MEMORY,
@@ -37,6 +38,7 @@ struct spread_job {
 static __global__ void spread(KERNEL_ARGUMENT(spread_job) job) {
     auto shared = reinterpret_cast<float4 *>(shared_memory());
     uint32_t me = threadIdx.x;
+    if (job.made != NO_WAIT_FOR_PREDECESSOR) take_turn();
     copy_async(shared + me, job.quads + me + (job.made == COPY_PAST_DEVICE_MEMORY));
     commit_copies();
     if (job.made != NO_WAIT_FOR_COPY) await_copies<0>();
@@ -118,6 +120,7 @@ TEST(catches_a_missing_barrier_in_one_order_or_the_other) {
 
 TEST(catches_other_failures_to_wait) {
     assert_caught(NO_WAIT_FOR_COPY, false, "wrong result");
+    assert_caught(NO_WAIT_FOR_PREDECESSOR, false, "the one before it");
     assert_caught(BARRIER_IN_BRANCH, false, "same barrier");
 }
 

@@ -143,7 +143,7 @@ static void check_last_logits(session *alone, const session *together, uint32_t 
     assert_true(mean_kl(expected, got, 1) < 1e-8);
 }
 
-void check_sequences_in_step(backend_opener *open, const char *path, uint32_t prompt_tokens) {
+static void check_sequences(forward_options options, const char *path, uint32_t prompt_tokens) {
     enum { SEQUENCES = 3, STEPS = 3 };
     qerror err;
     model packed;
@@ -151,7 +151,8 @@ void check_sequences_in_step(backend_opener *open, const char *path, uint32_t pr
     float logits[SEQUENCES][TINY_VOCABULARY];
     tiny_prompt(tokens);
     assert_ok(model_open(&packed, path, &err));
-    const forward_options options = {open, 0, .cache = CACHE_F32, .sequences = SEQUENCES};
+    options.cache = CACHE_F32;
+    options.sequences = SEQUENCES;
     session *together = session_open(&packed, &options, &err), *alone = session_open(&packed, &options, &err);
     assert_ok(together && alone && session_feed(together, tokens, prompt_tokens, 0, NULL, &err));
     session_branch(together, SEQUENCES);
@@ -166,6 +167,22 @@ void check_sequences_in_step(backend_opener *open, const char *path, uint32_t pr
     session_close(together);
     session_close(alone);
     model_close(&packed);
+}
+
+void check_sequences_in_step(backend_opener *open, const char *path, uint32_t prompt_tokens) {
+    check_sequences((forward_options){.open_backend = open}, path, prompt_tokens);
+}
+
+void check_offloaded_layers(backend_opener *open, uint32_t layers) {
+    enum { PREFILL = 4, COUNT = 8 };
+    qerror err;
+    const forward_options options = {cpu_backend_open, .offloaded_layers = layers, .open_offload = open};
+    const char *path = pack_tiny(TINY_LLAMA, "{}");
+    float *truth = tiny_logits(reference_backend_open, path, CACHE_F32, COUNT, COUNT), got[COUNT * TINY_VOCABULARY];
+    assert_ok(run_prompt(path, &options, PREFILL, COUNT, got, &err));
+    assert_true(mean_kl(truth, got, COUNT) < MAX_KL_FLOAT);
+    free(truth);
+    check_sequences(options, path, PREFILL);
 }
 
 void check_damage_is_an_error(backend_opener *open) {

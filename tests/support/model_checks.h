@@ -33,3 +33,6 @@ void check_sequences_in_step(backend_opener *open, const char *path, uint32_t pr
 
 /* A flipped bit in a layer, in the head or in a used row of the embedding is an error that names the tensor. */
 void check_damage_is_an_error(backend_opener *open);
+
+/* The first layers on this back end and the rest on the CPU: a prompt, steps, and several sequences. */
+void check_offloaded_layers(backend_opener *open, uint32_t layers);

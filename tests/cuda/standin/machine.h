@@ -19,8 +19,8 @@ typedef struct {
 
 typedef struct {
     bool crashed;
-    size_t launches, products;
-    size_t resources; /* allocations, streams and handles not yet released */
+    size_t launches, products, replays;
+    size_t resources; /* allocations, streams, graphs and handles not yet released */
 } standin_record;
 
 extern standin_machine standin_settings;

@@ -15,6 +15,15 @@
 extern "C" __attribute__((weak)) void __asan_poison_memory_region(const volatile void *start, size_t bytes);
 extern "C" __attribute__((weak)) void __asan_unpoison_memory_region(const volatile void *start, size_t bytes);
 
+struct CUgraph_st {
+    struct node {
+        cudaLaunchConfig_t config;
+        standin::kernel_call call;
+        std::vector<char> argument, without_padding;
+    };
+    std::vector<node> nodes;
+};
+
 struct CUstream_st {
     struct copy {
         void *to;
@@ -22,6 +31,7 @@ struct CUstream_st {
         size_t bytes;
     };
     std::vector<copy> copies;
+    CUgraph_st *capture = nullptr;
 };
 
 static constexpr standin_machine USUAL_MACHINE = {
@@ -33,13 +43,13 @@ standin_record standin_seen;
 
 void standin_reset() {
     standin_settings = USUAL_MACHINE;
-    standin_seen = {false, 0, 0, standin_seen.resources};
+    standin_seen = {false, 0, 0, 0, standin_seen.resources};
 }
 
 namespace standin {
 namespace {
 
-constexpr size_t ALLOCATION_ALIGNMENT = 256, SHARED_BYTES_UNASKED = 48 << 10, MAX_ARGUMENT_BYTES = 4096;
+constexpr size_t ALLOCATION_ALIGNMENT = 256, SHARED_BYTES_UNASKED = 48 << 10, MAX_ARGUMENT_BYTES = 4096, RESERVED_SHARED_BYTES = 1024;
 constexpr uint32_t MAX_BLOCK_THREADS = 1024, MAX_GRID_HEIGHT = 65535;
 
 using allocations = std::map<const void *, size_t>;
@@ -68,8 +78,14 @@ size_t free_device_bytes() {
     return left;
 }
 
+void refuse_during_capture() {
+    for (cudaStream_t stream : streams)
+        if (stream->capture) fault("something other than a launch was asked for during a capture");
+}
+
 /* New memory holds NaNs, so that a result which depends on it is seen to be wrong. */
 cudaError_t allocate(allocations &among, void **memory, size_t bytes) {
+    refuse_during_capture();
     if (!device_works()) return cudaErrorLaunchFailure;
     if (posix_memalign(memory, ALLOCATION_ALIGNMENT, bytes)) return cudaErrorMemoryAllocation;
     memset(*memory, 0xff, bytes);
@@ -103,9 +119,20 @@ void open_arguments(device_access &access, const kernel_call &call) {
     for (size_t at = 0; at + sizeof(void *) <= call.argument_bytes; at += sizeof(void *)) {
         void *word;
         memcpy(&word, static_cast<const char *>(call.without_padding) + at, sizeof word);
-        if (!access.open(word, 1) && looks_like_host_pointer((uintptr_t)word))
+        if (!access.open(word, 1) && !holder_of(pinned_memory, word, 1) && looks_like_host_pointer((uintptr_t)word))
             fault("a kernel's argument holds a host pointer");
     }
+}
+
+void run_kernel(const cudaLaunchConfig_t &config, const kernel_call &call) {
+    device_access access;
+    open_arguments(access, call);
+    run_grid(config, call);
+    standin_seen.launches++;
+}
+
+std::vector<char> copy_of(const void *start, size_t bytes) {
+    return {static_cast<const char *>(start), static_cast<const char *>(start) + bytes};
 }
 
 bool within_limits(const cudaLaunchConfig_t &config) {
@@ -129,6 +156,7 @@ bool device_works() {
 
 bool drain(cudaStream_t stream) {
     if (!streams.count(stream)) return false;
+    refuse_during_capture();
     for (const CUstream_st::copy &copy : stream->copies)
         copy_now(copy);
     stream->copies.clear();
@@ -162,14 +190,17 @@ cudaError_t allow_shared_bytes(void (*kernel)(), int bytes) {
 cudaError_t launch(const cudaLaunchConfig_t &config, const kernel_call &call) {
     lock held(one_call_at_a_time);
     if (!device_works()) return cudaErrorLaunchFailure;
-    if (!drain(config.stream)) return cudaErrorInvalidResourceHandle;
+    if (!streams.count(config.stream)) return cudaErrorInvalidResourceHandle;
+    if (config.numAttrs && standin_settings.major < 9) return cudaErrorInvalidValue;
     if (!within_limits(config)) return cudaErrorInvalidConfiguration;
     size_t allowance = shared_allowances.emplace(call.kernel, SHARED_BYTES_UNASKED).first->second;
     if (config.dynamicSmemBytes > allowance || call.argument_bytes > MAX_ARGUMENT_BYTES) return cudaErrorInvalidValue;
-    device_access access;
-    open_arguments(access, call);
-    run_grid(config, call);
-    standin_seen.launches++;
+    if (CUgraph_st *graph = config.stream->capture) {
+        graph->nodes.push_back({config, call, copy_of(call.argument, call.argument_bytes), copy_of(call.without_padding, call.argument_bytes)});
+        return cudaSuccess;
+    }
+    drain(config.stream);
+    run_kernel(config, call);
     return cudaSuccess;
 }
 
@@ -203,7 +234,7 @@ cudaError_t cudaGetDeviceCount(int *count) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     if (device < 0 || device >= standin_settings.devices) return cudaErrorInvalidValue;
     *properties = {"host stand-in (no GPU)", standin_settings.major, standin_settings.minor,
-                   standin_settings.multiprocessors, standin_settings.shared_bytes};
+                   standin_settings.multiprocessors, standin_settings.shared_bytes, standin_settings.shared_bytes + RESERVED_SHARED_BYTES, RESERVED_SHARED_BYTES};
     return cudaSuccess;
 }
 
@@ -228,6 +259,47 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     delete stream;
     standin_seen.resources--;
     return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+    if (!device_works()) return cudaErrorLaunchFailure;
+    refuse_during_capture();
+    stream->capture = new CUgraph_st;
+    standin_seen.resources++;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+    *graph = std::exchange(stream->capture, nullptr);
+    if (device_works()) return cudaSuccess;
+    cudaGraphDestroy(std::exchange(*graph, nullptr));
+    return cudaErrorLaunchFailure;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *ready, cudaGraph_t graph, unsigned long long) {
+    if (!device_works()) return cudaErrorLaunchFailure;
+    *ready = new CUgraph_st(*graph);
+    standin_seen.resources++;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
+    if (!device_works()) return cudaErrorLaunchFailure;
+    if (!drain(stream)) return cudaErrorInvalidResourceHandle;
+    for (const CUgraph_st::node &node : ready->nodes)
+        run_kernel(node.config, {node.call.kernel, node.call.invoke, node.argument.data(), node.without_padding.data(), node.argument.size()});
+    standin_seen.replays++;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    delete graph;
+    standin_seen.resources--;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t ready) {
+    return cudaGraphDestroy(ready);
 }
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
@@ -264,6 +336,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     lock held(one_call_at_a_time);
     if (!device_works()) return cudaErrorLaunchFailure;
     if (!streams.count(stream)) return cudaErrorInvalidResourceHandle;
+    refuse_during_capture();
     auto lies = [&](const void *start, bool on_device) {
         return on_device ? is_device_range(start, bytes) : !is_device_range(start, 1);
     };

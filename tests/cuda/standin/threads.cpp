@@ -6,6 +6,7 @@
 
 #include "runtime/cuda/ptx.cuh"
 
+#include <map>
 #include <stdlib.h>
 #include <vector>
 
@@ -18,21 +19,29 @@ constexpr uint32_t LANES = 32, MAX_THREADS = 1024;
 constexpr size_t COPY_BYTES = 16;
 constexpr int NAN_BYTE = 0xff;
 
-enum class stop { FINISHED, BLOCK_BARRIER, WARP_BARRIER, SHUFFLE, MMA };
+enum class stop { FINISHED, BLOCK_BARRIER, WARP_BARRIER, SHUFFLE, MMA_BF16, MMA_F16 };
 
 struct pending_copy {
     void *to;
     const void *from;
-    size_t group;
+    size_t bytes, group;
+};
+
+/* Of one barrier. */
+struct delivery {
+    std::vector<pending_copy> copies;
+    uint32_t completed; /* earlier ones */
+    bool closed;
 };
 
 struct thread {
     fiber body;
     stop reason;
     int line;
-    float sums[4]; /* a shuffle uses the first two, for what it gives and what it gets */
+    float sums[4];
     uint32_t a[4], b[2];
-    uint32_t distance;
+    uint64_t given, taken; /* in a shuffle */
+    uint32_t source;
     std::vector<pending_copy> copies;
     size_t committed_groups;
 };
@@ -42,6 +51,8 @@ thread *current;
 const kernel_call *current_call;
 uint8_t *shared;
 size_t shared_bytes;
+std::map<const uint64_t *, delivery> deliveries;
+bool awaited_predecessor;
 
 void stop_at(stop reason, int line) {
     current->reason = reason;
@@ -66,9 +77,9 @@ bool stopped_together(const thread &one, const thread &other) {
     return one.reason == other.reason && one.line == other.line;
 }
 
-void shuffle(thread *warp) {
+void exchange(thread *warp) {
     for (uint32_t lane = 0; lane < LANES; lane++)
-        warp[lane].sums[1] = warp[(lane ^ warp[lane].distance) % LANES].sums[0];
+        warp[lane].taken = warp[warp[lane].source % LANES].given;
 }
 
 /* Tensor cores cut their sums off where an adder would round them. */
@@ -84,8 +95,9 @@ float truncated(double value) {
 /* The layouts are those of the PTX manual's "Matrix Fragments for mma.m16n8k16 with floating point type". */
 void mma(thread *warp) {
     double a[16][16], b[16][8], products[16][8] = {};
-    auto element = [](const uint32_t *words, uint32_t i) {
-        return float_of_bf16((uint16_t)(words[i / 2] >> i % 2 * 16));
+    auto element = [&](const uint32_t *words, uint32_t i) {
+        auto bits = (uint16_t)(words[i / 2] >> i % 2 * 16);
+        return warp->reason == stop::MMA_F16 ? float_of_f16(bits) : float_of_bf16(bits);
     };
     for (uint32_t lane = 0; lane < LANES; lane++) {
         uint32_t group = lane >> 2, member = lane % 4;
@@ -119,8 +131,8 @@ void run_warp(uint32_t first_thread) {
         }
         for (uint32_t lane = 1; lane < LANES; lane++)
             if (!stopped_together(warp[lane], warp[0])) fault("the lanes of a warp do not all reach the same exchange");
-        if (warp->reason == stop::SHUFFLE) shuffle(warp);
-        if (warp->reason == stop::MMA) mma(warp);
+        if (warp->reason == stop::SHUFFLE) exchange(warp);
+        if (warp->reason == stop::MMA_BF16 || warp->reason == stop::MMA_F16) mma(warp);
     } while (warp->reason != stop::FINISHED && warp->reason != stop::BLOCK_BARRIER);
 }
 
@@ -134,6 +146,41 @@ void run_block() {
             if (!stopped_together(threads[warp * LANES], threads[0]))
                 fault("the warps of a block do not all reach the same barrier");
     } while (threads[0].reason != stop::FINISHED);
+    for (const auto &[barrier, last] : deliveries)
+        if (!last.copies.empty()) fault("a block ended with a delivery in flight");
+    deliveries.clear();
+}
+
+void stop_at_mma(stop kind, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line) {
+    memcpy(current->sums, sums, sizeof sums);
+    memcpy(current->a, a, sizeof a);
+    current->b[0] = b0;
+    current->b[1] = b1;
+    stop_at(kind, line);
+    memcpy(sums, current->sums, sizeof sums);
+}
+
+void check_source(const void *from, size_t bytes, size_t alignment) {
+    if (!bytes || ((uintptr_t)from | bytes) % alignment) fault("an asynchronous copy is misaligned");
+    if (!is_device_range(from, bytes)) fault("an asynchronous copy reads outside device memory");
+}
+
+pending_copy start_copy(void *to, const void *from, size_t bytes, size_t alignment) {
+    check_source(from, bytes, alignment);
+    if ((uintptr_t)to % alignment) fault("an asynchronous copy is misaligned");
+    if (to < shared || (uintptr_t)to + bytes > (uintptr_t)shared + shared_bytes)
+        fault("an asynchronous copy writes outside shared memory");
+    memset(to, NAN_BYTE, bytes);
+    return {to, from, bytes, current->committed_groups};
+}
+
+delivery &delivery_at(const uint64_t *barrier) {
+    if (!deliveries.contains(barrier)) fault("a barrier was not prepared");
+    return deliveries[barrier];
+}
+
+bool is_first_lane() {
+    return threadIdx.x % LANES == 0;
 }
 
 } // namespace
@@ -143,6 +190,7 @@ void run_grid(const cudaLaunchConfig_t &config, const kernel_call &call) {
     blockDim = config.blockDim;
     if (blockDim.x % LANES || blockDim.y != 1 || blockDim.z != 1) fault("only rows of whole warps are implemented");
     current_call = &call;
+    awaited_predecessor = false;
     shared_bytes = config.dynamicSmemBytes;
     shared = shared_bytes ? static_cast<uint8_t *>(malloc(shared_bytes)) : nullptr;
     for (uint32_t z = 0; z < gridDim.z; z++) {
@@ -154,6 +202,15 @@ void run_grid(const cudaLaunchConfig_t &config, const kernel_call &call) {
         }
     }
     free(shared);
+    if (!awaited_predecessor) fault("a kernel did not wait for the one before it");
+}
+
+uint64_t read_lane(uint32_t lanes, uint64_t given, uint32_t source, int line) {
+    if (lanes != UINT32_MAX) fault("only shuffles of whole warps are implemented");
+    current->given = given;
+    current->source = source;
+    stop_at(stop::SHUFFLE, line);
+    return current->taken;
 }
 
 } // namespace standin
@@ -172,30 +229,20 @@ void __syncwarp(int line) {
     stop_at(stop::WARP_BARRIER, line);
 }
 
-float __shfl_xor_sync(uint32_t lanes, float value, int distance, int line) {
-    if (lanes != UINT32_MAX) fault("only shuffles of whole warps are implemented");
-    current->sums[0] = value;
-    current->distance = (uint32_t)distance;
-    stop_at(stop::SHUFFLE, line);
-    return current->sums[1];
+void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line) {
+    stop_at_mma(stop::MMA_BF16, sums, a, b0, b1, line);
 }
 
-void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line) {
-    memcpy(current->sums, sums, sizeof sums);
-    memcpy(current->a, a, sizeof a);
-    current->b[0] = b0;
-    current->b[1] = b1;
-    stop_at(stop::MMA, line);
-    memcpy(sums, current->sums, sizeof sums);
+void mma_f16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line) {
+    stop_at_mma(stop::MMA_F16, sums, a, b0, b1, line);
 }
 
 void copy_async(void *to, const void *from) {
-    if (((uintptr_t)to | (uintptr_t)from) % COPY_BYTES) fault("an asynchronous copy is misaligned");
-    if (to < shared || (uintptr_t)to + COPY_BYTES > (uintptr_t)shared + shared_bytes)
-        fault("an asynchronous copy writes outside shared memory");
-    if (!is_device_range(from, COPY_BYTES)) fault("an asynchronous copy reads outside device memory");
-    memset(to, NAN_BYTE, COPY_BYTES);
-    current->copies.push_back({to, from, current->committed_groups});
+    current->copies.push_back(start_copy(to, from, COPY_BYTES, COPY_BYTES));
+}
+
+void copy_word_async(void *to, const void *from) {
+    current->copies.push_back(start_copy(to, from, sizeof(uint32_t), sizeof(uint32_t)));
 }
 
 void commit_copies() {
@@ -206,6 +253,40 @@ void await_copy_groups(size_t pending) {
     std::vector<pending_copy> &copies = current->copies;
     auto copy = copies.begin();
     for (; copy != copies.end() && copy->group + pending < current->committed_groups; ++copy)
-        memcpy(copy->to, copy->from, COPY_BYTES);
+        memcpy(copy->to, copy->from, copy->bytes);
     copies.erase(copies.begin(), copy);
+}
+
+void prepare_deliveries(uint64_t *barrier, int line) {
+    *barrier = 0;
+    deliveries[barrier] = {};
+    stop_at(stop::WARP_BARRIER, line);
+}
+
+void deliver_bytes(uint64_t *barrier, uint8_t *to, const uint8_t *from, uint32_t bytes) {
+    if (!is_first_lane()) return;
+    if (delivery_at(barrier).closed) fault("a delivery started before anybody had waited for the last");
+    delivery_at(barrier).copies.push_back(start_copy(to, from, bytes, COPY_BYTES));
+}
+
+void close_delivery(uint64_t *barrier) {
+    if (is_first_lane()) delivery_at(barrier).closed = true;
+}
+
+/* The first thread to wait makes the bytes arrive. */
+void await_delivery(uint64_t *barrier, uint32_t parity) {
+    delivery &awaited = delivery_at(barrier);
+    if (awaited.completed % 2 != parity) return;
+    if (!awaited.closed) fault("only waits for a delivery that was closed before a barrier are implemented");
+    for (const pending_copy &copy : awaited.copies)
+        memcpy(copy.to, copy.from, copy.bytes);
+    awaited = {{}, awaited.completed + 1, false};
+}
+
+void prefetch_bytes(const uint8_t *from, uint32_t bytes) {
+    check_source(from, bytes, COPY_BYTES);
+}
+
+void await_predecessor() {
+    awaited_predecessor = true;
 }

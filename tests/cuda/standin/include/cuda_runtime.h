@@ -4,6 +4,7 @@
 #include "common/half.h"
 
 #include <cuda_runtime_api.h>
+#include <utility>
 
 #define __global__
 #define __device__
@@ -39,7 +40,52 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 /* Threads that meet must come from the same line. */
 void __syncthreads(int line = __builtin_LINE());
 void __syncwarp(int line = __builtin_LINE());
-float __shfl_xor_sync(uint32_t lanes, float value, int distance, int line = __builtin_LINE());
+
+namespace standin {
+uint64_t read_lane(uint32_t lanes, uint64_t given, uint32_t source, int line);
+
+template <typename T> T shuffle(uint32_t lanes, T value, uint32_t source, int line) {
+    uint64_t bits = 0;
+    memcpy(&bits, &value, sizeof value);
+    bits = read_lane(lanes, bits, source, line);
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+} // namespace standin
+
+template <typename T> T __shfl_xor_sync(uint32_t lanes, T value, int distance, int line = __builtin_LINE()) {
+    return standin::shuffle(lanes, value, threadIdx.x ^ (uint32_t)distance, line);
+}
+
+template <typename T> T __shfl_sync(uint32_t lanes, T value, int source, int width = 32, int line = __builtin_LINE()) {
+    return standin::shuffle(lanes, value, (threadIdx.x & -(uint32_t)width) + (uint32_t)(source % width), line);
+}
+
+/* Only one thread runs at a time. */
+inline void __threadfence() {
+}
+
+template <typename T> T atomicAdd(T *to, T value) {
+    return std::exchange(*to, *to + value);
+}
+
+inline uint32_t atomicInc(uint32_t *counter, uint32_t last) {
+    return std::exchange(*counter, *counter >= last ? 0 : *counter + 1);
+}
+
+inline uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (a >> shift & 0xff) * (b >> shift & 0xff);
+    return sum;
+}
+
+inline uint32_t __dp2a_lo(uint32_t halves, uint32_t bytes, uint32_t sum) {
+    return sum + (halves & 0xffff) * (bytes & 0xff) + (halves >> 16) * (bytes >> 8 & 0xff);
+}
+
+inline uint32_t __dp2a_hi(uint32_t halves, uint32_t bytes, uint32_t sum) {
+    return __dp2a_lo(halves, bytes >> 16, sum);
+}
 
 inline uint32_t min(uint32_t a, uint32_t b) {
     return a < b ? a : b;
@@ -68,10 +114,21 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
     return pick(0) | pick(1) | pick(2) | pick(3);
 }
 
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+
+struct cudaLaunchAttribute {
+    cudaLaunchAttributeID id;
+    struct {
+        int programmaticStreamSerializationAllowed;
+    } val;
+};
+
 struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     size_t dynamicSmemBytes;
     cudaStream_t stream;
+    cudaLaunchAttribute *attrs;
+    unsigned numAttrs;
 };
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
@@ -102,7 +159,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
     };
     Job copy = job;
 #if __has_builtin(__builtin_clear_padding)
-    __builtin_clear_padding(&copy); /* GCC 12 can clear a byte of a member too, so the kernel gets the original */
+    __builtin_clear_padding(&copy); /* GCC can clear a byte of a member too, so the kernel gets the original */
 #endif
     return standin::launch(*config, {reinterpret_cast<void (*)()>(kernel), invoke, &job, &copy, sizeof copy});
 }

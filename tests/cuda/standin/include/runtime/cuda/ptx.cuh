@@ -5,6 +5,15 @@
 
 uint8_t *shared_memory();
 
+inline uint32_t shared_address(const void *pointer) {
+    return (uint32_t)(static_cast<const uint8_t *>(pointer) - shared_memory());
+}
+
+inline uint32_t shared_word(uint32_t address) {
+    return *reinterpret_cast<const uint32_t *>(shared_memory() + address);
+}
+
+void mma_f16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line = __builtin_LINE());
 void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line = __builtin_LINE());
 
 inline uint32_t bf16_pair(float first, float second) {
@@ -29,9 +38,21 @@ inline float2 floats_of_f16_pair(uint32_t pair) {
 }
 
 void copy_async(void *to, const void *from);
+void copy_word_async(void *to, const void *from);
 void commit_copies();
 void await_copy_groups(size_t pending);
 
 template <int PENDING> void await_copies() {
     await_copy_groups(PENDING);
 }
+
+void prepare_deliveries(uint64_t *barrier, int line = __builtin_LINE());
+void deliver_bytes(uint64_t *barrier, uint8_t *to, const uint8_t *from, uint32_t bytes);
+void close_delivery(uint64_t *barrier);
+void await_delivery(uint64_t *barrier, uint32_t parity);
+void prefetch_bytes(const uint8_t *from, uint32_t bytes);
+
+inline void admit_successor() {
+}
+
+void await_predecessor();
