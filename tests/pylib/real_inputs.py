@@ -4,7 +4,10 @@ import functools
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
+
+# The environment may set a timeout that stands for "never", and httpcore2 overflows on one of more than 24 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 60 * 60)
 
 REAL_MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 ALL_MODELS = REAL_MODELS | {"smollm3": "HuggingFaceTB/SmolLM3-3B"}  # too large for the tests
