@@ -64,7 +64,8 @@ typedef struct {
 typedef struct {
     decoder_module norm; /* of the input */
     linear_stack linear;
-    decoder_module output_norm, sum_norm; /* where the result is added to the token's state: of the result, and of the sum */
+    decoder_module output_norm,
+        sum_norm; /* where the result is added to the token's state: of the result, and of the sum */
 } decoder_stage;
 
 typedef enum { STAGE_QKV, STAGE_ATTENTION_OUT, STAGE_MLP_IN, STAGE_MLP_OUT, LAYER_STAGES } stage_role;

@@ -26,7 +26,7 @@ typedef struct {
     uint32_t context;           /* the most positions; the cache takes memory only as it fills */
     cache_kind cache;
     uint8_t *cache_memory; /* or NULL; on the CPU, cpu_cache_bytes() zeroed bytes to keep the caches in */
-    byte_range weights; /* the part of the file that operations will name; all of it if empty */
+    byte_range weights;    /* the part of the file that operations will name; all of it if empty */
 } backend_config;
 
 typedef enum {

@@ -21,8 +21,8 @@ enum { NO_TOKEN = -1 };
 typedef struct {
     const float *logits;
     sampling settings;
-    uint32_t choices; /* only ids below this are chosen */
-    double chance;    /* in [0, 1): where in the distribution the token lies */
+    uint32_t choices;                /* only ids below this are chosen */
+    double chance;                   /* in [0, 1): where in the distribution the token lies */
     const int32_t *penalized, *gaps; /* the gaps are ids below `choices` that are never chosen */
     size_t penalized_count, gap_count;
 } token_draw;

@@ -45,7 +45,8 @@ static bool alloc_activations(forward *self, qerror *err) {
            alloc_rows(self, &self->logits, self->logit_rows, shape->vocabulary, err);
 }
 
-static bool open_for_weights(forward *self, const model *source, const forward_options *options, uint32_t caches, byte_range weights, qerror *err) {
+static bool open_for_weights(forward *self, const model *source, const forward_options *options, uint32_t caches,
+                             byte_range weights, qerror *err) {
     const decoder_shape *shape = &source->network.shape;
     *self = (forward){source, .context = options->context ? options->context : shape->context, .device_shape = *shape};
     if (self->context > shape->context)
@@ -66,7 +67,8 @@ bool forward_open(forward *self, const model *source, const forward_options *opt
     self->offloaded_layers = options->offloaded_layers;
     self->offload = must_alloc(1, sizeof *self->offload);
     const forward_options own = {options->open_offload, self->context, .cache = options->cache};
-    return open_for_weights(self->offload, source, &own, caches, placement_of_layers(source, self->offloaded_layers), err);
+    return open_for_weights(self->offload, source, &own, caches, placement_of_layers(source, self->offloaded_layers),
+                            err);
 }
 
 void forward_close(forward *self) {
@@ -198,13 +200,17 @@ static void run_experts(forward *self, const layer_plan *layer, stage_role role,
 }
 
 /* The shared expert's first half goes before, since the mixture changes its input. */
-static bool mix_on_device(forward *self, const expert_mixture *mixture, const projection_call *in, const projection_call *out) {
+static bool mix_on_device(forward *self, const expert_mixture *mixture, const projection_call *in,
+                          const projection_call *out) {
     const backend_ops *ops = self->device->ops;
     const mixture_call call = {mixture,
                                unbiased_projection(&mixture->experts->in, in->what.norm, in->what.output),
                                unbiased_projection(&mixture->experts->out, (norm_vectors){}, OUTPUT_STORE),
-                               self->router_logits, out->out,
-                               self->mlp + (size_t)in->count * self->model->network.shape.mlp_width, self->expert_rows, in->count};
+                               self->router_logits,
+                               out->out,
+                               self->mlp + (size_t)in->count * self->model->network.shape.mlp_width,
+                               self->expert_rows,
+                               in->count};
     if (!ops->can_mix || !ops->can_mix(self->device, mixture, in->count)) return false;
     ops->project_group(self->device, in, in->what.count > 0);
     ops->mix(self->device, &call);
@@ -269,7 +275,9 @@ void forward_head(forward *self, uint32_t first_row, uint32_t count, float *logi
     for (size_t done = 0; done < count; done += self->logit_rows) {
         uint32_t rows = MIN_OF(self->logit_rows, count - (uint32_t)done);
         ops->project(self->device, &self->plan.head, in + done * shape->embedding_width, self->logits, rows);
-        if (logits) ops->download(self->device, logits + done * shape->vocabulary, self->logits, (size_t)rows * shape->vocabulary);
+        if (logits)
+            ops->download(self->device, logits + done * shape->vocabulary, self->logits,
+                          (size_t)rows * shape->vocabulary);
     }
     account(self, WORK_HEAD);
 }
@@ -286,7 +294,8 @@ static void run_layers(forward *self, uint32_t first, uint32_t end, uint32_t fir
 
 /* Whether the device has repeated an earlier pass. If not, end_pass() follows this one. */
 static bool replays(forward *self, uint32_t scored) {
-    uint64_t form = (uint64_t)self->first_sequence << 40 | (uint64_t)self->batch.count << 20 | scored << 1 | takes_second_rope(self);
+    uint64_t form = (uint64_t)self->first_sequence << 40 | (uint64_t)self->batch.count << 20 | scored << 1 |
+                    takes_second_rope(self);
     return self->device->ops->replay && !self->profile && self->device->ops->replay(self->device, form);
 }
 
@@ -331,7 +340,8 @@ void forward_model(forward *self, uint32_t rough, uint32_t scored, float *logits
     if (!fits)
         forward_head(self, first_scored, scored, logits);
     else if (logits)
-        self->device->ops->download(self->device, logits, self->logits, (size_t)scored * self->model->network.shape.vocabulary);
+        self->device->ops->download(self->device, logits, self->logits,
+                                    (size_t)scored * self->model->network.shape.vocabulary);
 }
 
 void forward_copy_sequence(forward *self, uint32_t to, uint32_t from, uint32_t positions) {
@@ -350,7 +360,8 @@ static bool fail_for_logits(const forward *self, qerror *err) {
 bool forward_finish(forward *self, const float *logits, size_t rows, qerror *err) {
     if (!self->device->ops->finish(self->device, err)) return false;
     if (self->offload && !forward_finish(self->offload, NULL, 0, err)) return false;
-    return isfinite(largest_magnitude(logits, rows * self->model->network.shape.vocabulary)) || fail_for_logits(self, err);
+    return isfinite(largest_magnitude(logits, rows * self->model->network.shape.vocabulary)) ||
+           fail_for_logits(self, err);
 }
 
 static const float *logits_for(const forward *self, const pick_request *request) {
@@ -360,7 +371,8 @@ static const float *logits_for(const forward *self, const pick_request *request)
 static bool pick_on_device(forward *self, const pick_request *requests, uint32_t count, int32_t *tokens, qerror *err) {
     token_draw *draws = must_alloc(count, sizeof *draws);
     for (const pick_request *own = requests; own < requests + count; own++)
-        draws[own - requests] = sampler_next_draw(own->sampler, logits_for(self, own), own->history, own->history_count);
+        draws[own - requests] =
+            sampler_next_draw(own->sampler, logits_for(self, own), own->history, own->history_count);
     const int32_t *picked = self->device->ops->pick(self->device, draws, count);
     free(draws);
     if (!forward_finish(self, NULL, 0, err)) return false;

@@ -115,13 +115,15 @@ static bool decode_alone(const generator *how, token_list *text, generation *res
     for (size_t row = 0, guesses = 0;;) {
         uint32_t position = (uint32_t)text->count;
         int32_t token;
-        if (!session_pick(how->session, &(pick_request){(uint32_t)row, how->samplers, text->ids, position}, 1, &token, err))
+        if (!session_pick(how->session, &(pick_request){(uint32_t)row, how->samplers, text->ids, position}, 1, &token,
+                          err))
             return false;
         note_first_token(result);
         bool goes_on = accept_token(how, result, 0, token, position);
         token_list_append(text, token);
         if (how->guesser) guesser_follow(how->guesser, text->ids, text->count);
-        if (goes_on && row < guesses && token == fed[++row]) {
+        if (goes_on && row < guesses && token == fed[row + 1]) {
+            row++;
             result->right_guesses++;
             continue;
         }
@@ -145,7 +147,8 @@ static bool decode_together(const generator *how, uint32_t prompt_tokens, genera
     do {
         for (uint32_t i = 0; i < running; i++) {
             const int32_t *history = session_tokens(how->session, i, &position);
-            requests[i] = (pick_request){position == prompt_tokens ? 0 : i, &how->samplers[owners[i]], history, position};
+            requests[i] =
+                (pick_request){position == prompt_tokens ? 0 : i, &how->samplers[owners[i]], history, position};
         }
         if (!session_pick(how->session, requests, running, tokens, err)) return false;
         note_first_token(result);
@@ -191,8 +194,9 @@ bool generate(const generator *how, const token_list *prompt, generation *result
     result->reused_tokens = reused;
     session_rewind(how->session, reused);
     result->started = clock_seconds();
-    bool ok = session_feed(how->session, prompt->ids + reused, prompt->count - reused, how->max_new_tokens > 0, NULL, err) &&
-              decode(how, prompt, result, err);
+    bool ok =
+        session_feed(how->session, prompt->ids + reused, prompt->count - reused, how->max_new_tokens > 0, NULL, err) &&
+        decode(how, prompt, result, err);
     note_first_token(result);
     result->decode_seconds = clock_seconds() - result->started - result->prefill_seconds;
     return ok;

@@ -2,7 +2,8 @@
 
 #include "common/memory.h"
 
-/* For a device's batches: their most rows, the rows of logits, and what long prompts take for cuBLAS and its operands. */
+/* For a device's batches: their most rows, the rows of logits, and what long prompts take for cuBLAS and its operands.
+ */
 enum { BATCH_ROWS = 2048, LOGIT_ROWS = 256, LIBRARY_BYTES = 512 << 20 };
 
 byte_range placement_of_model(const model *source) {

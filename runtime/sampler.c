@@ -46,8 +46,13 @@ void sampler_free(sampler *self) {
 }
 
 token_draw sampler_next_draw(sampler *self, const float *logits, const int32_t *history, size_t history_count) {
-    return (token_draw){logits, self->settings, self->choices, random_unit(&self->random), history,
-                        self->gaps ? self->gaps->ids : NULL, self->settings.repeat_penalty == 1 ? 0 : history_count,
+    return (token_draw){logits,
+                        self->settings,
+                        self->choices,
+                        random_unit(&self->random),
+                        history,
+                        self->gaps ? self->gaps->ids : NULL,
+                        self->settings.repeat_penalty == 1 ? 0 : history_count,
                         self->gaps ? self->gaps->count : 0};
 }
 
@@ -164,7 +169,9 @@ int32_t sampler_pick(sampler *self, const float *logits, const int32_t *history,
         if (pool[i].score < settings->min_p) pool[i].score = 0;
 
     double remaining = draw.chance * total_weight(pool, count);
-    for (size_t i = 0; i < count; i++)
-        if ((remaining -= pool[i].score) < 0) return pool[i].id;
+    for (size_t i = 0; i < count; i++) {
+        remaining -= pool[i].score;
+        if (remaining < 0) return pool[i].id;
+    }
     return best;
 }

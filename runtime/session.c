@@ -98,7 +98,8 @@ static bool run_tokens(session *self, const int32_t *tokens, size_t count, uint3
     for (size_t start = 0; start < count; start += step) {
         size_t end = MIN_OF(start + step, count), first_scored = MIN_OF(MAX_OF(start, unscored), end);
         size_t distant = unscored - MIN_OF(unscored, start + FINE_TOKENS);
-        float *rows = logits && first_scored < end ? logits + (first_scored - unscored) * session_vocabulary(self) : NULL;
+        float *rows =
+            logits && first_scored < end ? logits + (first_scored - unscored) * session_vocabulary(self) : NULL;
         forward_begin(pass, (token_batch){tokens + start, (uint32_t)(end - start), position + (uint32_t)start, 1});
         forward_model(pass, (uint32_t)MIN_OF(distant, end - start), (uint32_t)(end - first_scored), rows);
         if (!finish_batch(pass, rows, end - first_scored, err)) return false;

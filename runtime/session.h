@@ -13,7 +13,7 @@ void session_close(session *self);
 
 const backend *session_backend(const session *self);
 const backend *session_offload_backend(const session *self); /* or NULL */
-const char *session_device(const session *self); /* "cpu", "cuda" or "cuda+cpu" */
+const char *session_device(const session *self);             /* "cpu", "cuda" or "cuda+cpu" */
 uint32_t session_context(const session *self);
 uint32_t session_vocabulary(const session *self);
 

@@ -58,7 +58,9 @@ static bool start_sides(qrun *run, comparison *job, qerror *err) {
     job->sheet = (score_sheet){host_math_choose(err), .vocabulary = run->model.network.shape.vocabulary};
     if (!job->sheet.math || !start_session(run, job->text.length, err)) return false;
     job->sides[job->side_count++].session = run->session;
-    if (run->args->reference) job->sides[job->side_count++].session = open_placed_session(run, &job->reference, session_context(run->session), err);
+    if (run->args->reference)
+        job->sides[job->side_count++].session =
+            open_placed_session(run, &job->reference, session_context(run->session), err);
     for (contender *side = job->sides; side < job->sides + job->side_count; side++) {
         if (!side->session) return false;
         side->logits = pages_alloc((size_t)ROWS_AT_ONCE * job->sheet.vocabulary * sizeof(float), "logits", err);

@@ -21,11 +21,11 @@ typedef struct {
 typedef struct {
     const qrun_arguments *args;
     model model;
-    tokenizer *tokenizer;    /* NULL until load_tokenizer() */
-    chat chat;               /* its template is NULL unless prompts go through one */
-    bool holds_chat_back;    /* the file has a chat format that is used only on request, and there was none */
-    session *session;        /* NULL until start_session() */
-    char *announced;         /* the description of its device, as last printed */
+    tokenizer *tokenizer; /* NULL until load_tokenizer() */
+    chat chat;            /* its template is NULL unless prompts go through one */
+    bool holds_chat_back; /* the file has a chat format that is used only on request, and there was none */
+    session *session;     /* NULL until start_session() */
+    char *announced;      /* the description of its device, as last printed */
     double started;
 } qrun;
 

@@ -59,7 +59,8 @@ typedef struct {
     uint64_t free_bytes;
 } gpu_search;
 
-/* CUDA is slow to start. Meanwhile the other threads map and check weights; damage is found again when they are used. */
+/* CUDA is slow to start. Meanwhile the other threads map and check weights; damage is found again when they are used.
+ */
 static gpu_search find_gpu(const model *source) {
     enum { PIECE_BYTES = 4 << 20 };
     gpu_search gpu = {};
@@ -96,14 +97,16 @@ static void place_on_gpu(const qrun *run, const model *source, gpu_search *gpu, 
 static char *describe_devices(const session *running) {
     const backend *device = session_backend(running), *offload = session_offload_backend(running);
     if (!offload) return must_format("%s (%s)", device->device, device->description);
-    return must_format("%s (%s) and %s (%s)", offload->device, offload->description, device->device, device->description);
+    return must_format("%s (%s) and %s (%s)", offload->device, offload->description, device->device,
+                       device->description);
 }
 
 session *open_placed_session(const qrun *run, const model *source, uint32_t context, qerror *err) {
     device_choice wanted = (device_choice)run->args->device;
     gpu_search gpu = wanted == DEVICE_CPU ? (gpu_search){} : find_gpu(source);
     forward_options options = {cpu_backend_open, context, .cache = (cache_kind)run->args->cache,
-        .sequences = (uint32_t)run->args->batch_size, .allows_coarse = !run->args->exact && !run->args->perplexity};
+                               .sequences = (uint32_t)run->args->batch_size,
+                               .allows_coarse = !run->args->exact && !run->args->perplexity};
     if (gpu.started) place_on_gpu(run, source, &gpu, &options);
     if (wanted == DEVICE_CUDA && options.open_backend == cpu_backend_open && !options.offloaded_layers) {
         error_set(err, "--device cuda: %s", gpu.trouble.message);

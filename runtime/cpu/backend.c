@@ -106,8 +106,10 @@ static bool alloc_input(cpu_backend *self, size_t tokens, input_memory *input, q
     size_t widest = decoder_widest_input(self->config.shape);
     size_t runs = DIV_UP(widest, RUN_COLUMNS) * 2 * tokens;
     input->floats = alloc_bytes(self, input_stride(widest) * tokens * sizeof(float), err);
-    for (size_t form = 0; form < TERM_FORMS; form++)
-        if (!(input->runs[form] = alloc_bytes(self, runs * sizeof(term_run), err))) return false;
+    for (size_t form = 0; form < TERM_FORMS; form++) {
+        input->runs[form] = alloc_bytes(self, runs * sizeof(term_run), err);
+        if (!input->runs[form]) return false;
+    }
     return input->floats != NULL;
 }
 

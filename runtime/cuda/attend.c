@@ -21,8 +21,9 @@ static bool grow_cache(cuda_backend *cuda, gpu_buffer *cache, uint32_t needed, u
         capacity *= 2;
     gpu_buffer old = *cache;
     *cache = (gpu_buffer){};
-    bool ok = cuda_reserve(cuda, cache, MIN_OF(capacity, cuda->config.context) * bytes, "the cache of keys and values") &&
-              cuda_copy(cuda, cache->data, old.data, MIN_OF(old.bytes, kept * bytes), cudaMemcpyDeviceToDevice);
+    bool ok =
+        cuda_reserve(cuda, cache, MIN_OF(capacity, cuda->config.context) * bytes, "the cache of keys and values") &&
+        cuda_copy(cuda, cache->data, old.data, MIN_OF(old.bytes, kept * bytes), cudaMemcpyDeviceToDevice);
     gpu_release(&cuda->device, &old);
     return ok;
 }
@@ -67,7 +68,7 @@ void cuda_attend(backend *self, const attention_form *form, uint32_t first_cache
                          .score_cap = shape->score_cap,
                          .window = form->window ? form->window : MAX_CONTEXT,
                          .slopes = shape->alibi ? cuda->slopes.data : NULL,
-.counters = cuda->counters.data,
+                         .counters = cuda->counters.data,
                          .kind = cuda->config.cache};
     for (uint32_t first = 0; first < cuda->sequences; first += MAX_JOB_SEQUENCES) {
         job.sequences = MIN_OF(MAX_JOB_SEQUENCES, cuda->sequences - first);

@@ -1,11 +1,11 @@
 /* Causal attention over the cache.
  *
  * The queries that read one key head, of all of a sequence's tokens, are its "rows". A block takes some rows and one
- * slice of the context, which it passes through a ring of tiles in shared memory, from the last tile to the first. For a
- * prompt, each warp has rows of its own. For a few rows, the warps share them and deal each tile's positions.
+ * slice of the context, which it passes through a ring of tiles in shared memory, from the last tile to the first. For
+ * a prompt, each warp has rows of its own. For a few rows, the warps share them and deal each tile's positions.
  *
- * Where the rows alone would leave the device idle there are several slices, and the block that ends last merges them in
- * a fixed order. The grid never depends on the position, so that a graph can be replayed: spare blocks end at once.
+ * Where the rows alone would leave the device idle there are several slices, and the block that ends last merges them
+ * in a fixed order. The grid never depends on the position, so that a graph can be replayed: spare blocks end at once.
  *
  * When decoding, this is the only kernel. It fetches the old positions before the previous kernel has ended, and then
  * turns the new key and adds it to both the cache and the first tile. */
@@ -128,7 +128,8 @@ static DEVICE void prepare_token(const attention_plan &plan, const block_work &w
         uint8_t *in_cache = cached_head(job, work.sequence, work.position, head_at(row) - job.heads);
         store_head<Cache>(job, values, in_tile);
         __syncwarp();
-        for (uint32_t at = lane_index() * COPY_BYTES; work.first_row == 0 && at < job.head_bytes; at += LANES * COPY_BYTES)
+        for (uint32_t at = lane_index() * COPY_BYTES; work.first_row == 0 && at < job.head_bytes;
+             at += LANES * COPY_BYTES)
             store(in_cache + at, load<uint4>(in_tile + at));
     }
 }
@@ -166,7 +167,8 @@ static DEVICE void merge(const attention_plan &plan, const block_work &work, par
             const uint8_t *partial = from.bytes + k * from.stride + row * Rows::PARTIAL_BYTES;
             float2 state = load<float2>(partial + STATE_AT);
             float4 part = load<float4>(partial + element * sizeof(float));
-            float peak = fmaxf(all.peak, state.x), fade = weight_below(all.peak, peak), share = weight_below(state.x, peak);
+            float peak = fmaxf(all.peak, state.x), fade = weight_below(all.peak, peak),
+                  share = weight_below(state.x, peak);
             const float values[] = {part.x, part.y, part.z, part.w};
             all = {peak, all.weight * fade + state.y * share};
 #pragma unroll
@@ -179,7 +181,8 @@ static DEVICE void merge(const attention_plan &plan, const block_work &work, par
             if (element == 0) store(to + STATE_AT, float2{all.peak, all.weight});
             continue;
         }
-        float *out = job.out + ((size_t)token_of(plan, work, row) * job.heads + head_of(plan, work, row)) * job.head_size;
+        float *out =
+            job.out + ((size_t)token_of(plan, work, row) * job.heads + head_of(plan, work, row)) * job.head_size;
         float inverse = 1 / all.weight;
 #pragma unroll
         for (uint32_t e = 0; e < QUAD_COLUMNS; e++)
@@ -208,7 +211,8 @@ template <typename Rows> static DEVICE void write_results(const attention_plan &
 }
 
 template <typename Cache, uint32_t SPANS, uint32_t POSITIONS>
-static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, POSITIONS == PROMPT_POSITIONS && SPANS <= 2 ? 2 : 1)
+static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES,
+                                         POSITIONS == PROMPT_POSITIONS && SPANS <= 2 ? 2 : 1)
     attend(KERNEL_ARGUMENT(attention_plan) plan) {
     using Rows = attention_rows<Cache, SPANS>;
     const attention_job &job = plan.job;
@@ -251,7 +255,8 @@ static __global__ void __launch_bounds__(MAX_ATTENTION_WARPS *LANES, POSITIONS =
         __syncthreads();
 #pragma unroll 1
         for (uint32_t p = warp_index() % plan.position_warps * POSITIONS;
-             p < plan.tile_positions && first + p < own_end && first_row < work.rows; p += plan.position_warps * POSITIONS)
+             p < plan.tile_positions && first + p < own_end && first_row < work.rows;
+             p += plan.position_warps * POSITIONS)
             rows.template add<POSITIONS>(job, queries, keys + p * Rows::PITCH, values + p * Rows::PITCH, first + p);
         __syncthreads();
         request_tile<Rows>(plan, work, tile - (int32_t)plan.stages, stage);
@@ -286,7 +291,8 @@ template <typename Cache, uint32_t SPANS>
 static attention_launch plan_with(const cuda_queue *queue, const attention_job &job) {
     using Rows = attention_rows<Cache, SPANS>;
     constexpr uint32_t FEW_ROWS = 4 * WARP_ROWS, LEAST_SLICE_TILES = 6;
-    constexpr uint32_t MANY_POSITIONS = Cache::SPLITS ? FEW_POSITIONS : PROMPT_POSITIONS; /* two terms take more registers */
+    constexpr uint32_t MANY_POSITIONS =
+        Cache::SPLITS ? FEW_POSITIONS : PROMPT_POSITIONS; /* two terms take more registers */
     attention_plan plan = {};
     plan.job = job;
     plan.group = job.heads / job.kv_heads;
@@ -310,11 +316,15 @@ static attention_launch plan_with(const cuda_queue *queue, const attention_job &
     uint32_t row_blocks = DIV_UP(rows, plan.block_rows), teams = row_blocks * job.kv_heads * job.sequences;
     uint32_t longest = MIN_OF(job.capacity, job.window + job.tokens);
     plan.least_slice = tuned_or(queue->tuning.slice_tiles, LEAST_SLICE_TILES) * plan.tile_positions;
-    uint32_t most = longest <= plan.least_slice ? 1 : std::min<uint32_t>(DIV_UP(longest, plan.tile_positions), MAX_ATTENTION_SLICES);
-    plan.slices = teams > queue->multiprocessors ? 1 : std::min(tuned_or(queue->tuning.slices, queue->multiprocessors / teams), most);
+    uint32_t most = longest <= plan.least_slice
+                        ? 1
+                        : std::min<uint32_t>(DIV_UP(longest, plan.tile_positions), MAX_ATTENTION_SLICES);
+    plan.slices = teams > queue->multiprocessors
+                      ? 1
+                      : std::min(tuned_or(queue->tuning.slices, queue->multiprocessors / teams), most);
     return {plan,
-            {dim3(plan.slices, job.kv_heads * job.sequences, row_blocks), plan.block_rows / WARP_ROWS * plan.position_warps,
-             place_in_shared_memory<Rows>(plan)},
+            {dim3(plan.slices, job.kv_heads * job.sequences, row_blocks),
+             plan.block_rows / WARP_ROWS * plan.position_warps, place_in_shared_memory<Rows>(plan)},
             plan.slices == 1 ? 0 : (size_t)teams * plan.slices * plan.block_rows * Rows::PARTIAL_BYTES,
             few ? attend<Cache, SPANS, FEW_POSITIONS> : attend<Cache, SPANS, MANY_POSITIONS>};
 }

@@ -118,9 +118,8 @@ template <typename Cache, uint32_t SPANS> struct attention_rows {
             scores[m][i] = weight_below(scores[m][i], peaks[i / 2]);
             weights[i / 2] += scores[m][i];
         });
-        for_each_score<SPANS * OCTET_COLUMNS>([&](uint32_t m, uint32_t i) {
-            sums[m / OCTET_COLUMNS][m % OCTET_COLUMNS][i] *= fades[i / 2];
-        });
+        for_each_score<SPANS * OCTET_COLUMNS>(
+            [&](uint32_t m, uint32_t i) { sums[m / OCTET_COLUMNS][m % OCTET_COLUMNS][i] *= fades[i / 2]; });
     }
 
     /* For 16 positions. The second operand wants pairs of positions, so two positions' octets are interleaved. */
@@ -144,7 +143,8 @@ template <typename Cache, uint32_t SPANS> struct attention_rows {
             octet_terms<Cache::TERMS> at[4];
 #pragma unroll
             for (uint32_t i = 0; i < 4; i++)
-                at[i] = Cache::load_octet(heads[i] + (s * SPAN + lane_index() / QUAD_LANES * OCTET_COLUMNS) * ELEMENT_BYTES);
+                at[i] = Cache::load_octet(heads[i] +
+                                          (s * SPAN + lane_index() / QUAD_LANES * OCTET_COLUMNS) * ELEMENT_BYTES);
 #pragma unroll
             for (uint32_t i = 0; i < Cache::TERMS * OCTET_COLUMNS; i++) {
                 uint32_t term = i / OCTET_COLUMNS, e = i % OCTET_COLUMNS;
@@ -180,7 +180,8 @@ template <typename Cache, uint32_t SPANS> struct attention_rows {
                 uint32_t e = q % 2 * 4, i = 2 * r + q % 4 / 2;
                 const auto &span = sums[q / 4];
                 uint32_t element = q / 4 * SPAN + lane_index() % QUAD_LANES * 2 * OCTET_COLUMNS + q % 4 * 4;
-                store(row + element * sizeof(float), float4{span[e][i], span[e + 1][i], span[e + 2][i], span[e + 3][i]});
+                store(row + element * sizeof(float),
+                      float4{span[e][i], span[e + 1][i], span[e + 2][i], span[e + 3][i]});
             }
             float weight = warp_sum<QUAD_LANES>(weights[r]);
             if (lane_index() % QUAD_LANES == 0)

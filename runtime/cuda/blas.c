@@ -13,11 +13,11 @@ enum { CHUNK_BYTES = 128 << 20 };
 struct blas_route {
     gpu *device;
     cublasHandle_t handle;
-    __typeof__(cublasCreate_v2) *create;
-    __typeof__(cublasDestroy_v2) *destroy;
-    __typeof__(cublasSetStream_v2) *set_stream;
-    __typeof__(cublasGemmEx) *gemm;
-    __typeof__(cublasGetStatusString) *status_text;
+    typeof(cublasCreate_v2) *create;
+    typeof(cublasDestroy_v2) *destroy;
+    typeof(cublasSetStream_v2) *set_stream;
+    typeof(cublasGemmEx) *gemm;
+    typeof(cublasGetStatusString) *status_text;
     gpu_buffer inputs, weights, products;
 };
 

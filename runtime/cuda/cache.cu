@@ -14,7 +14,8 @@ template <typename Cache> static __global__ void cache_append(KERNEL_ARGUMENT(at
     if (head >= job.heads + 2 * job.kv_heads) return;
     float *values = projected_head(job, row, head);
     if (head < job.heads + job.kv_heads) turn_head(job, head >= job.heads, angles, values);
-    if (head >= job.heads) store_head<Cache>(job, values, cached_head(job, row / job.tokens, position, head - job.heads));
+    if (head >= job.heads)
+        store_head<Cache>(job, values, cached_head(job, row / job.tokens, position, head - job.heads));
 }
 
 cudaError_t launch_cache_append(const cuda_queue *queue, const attention_job *job) {
@@ -22,5 +23,8 @@ cudaError_t launch_cache_append(const cuda_queue *queue, const attention_job *jo
     auto kernel = job->kind == CACHE_F16   ? cache_append<f16_cache>
                   : job->kind == CACHE_F32 ? cache_append<f32_cache>
                                            : cache_append<int8_cache>;
-    return launch(queue, kernel, {dim3(blocks, job->tokens * job->sequences), DIV_UP(heads, blocks), job->rope_pairs * (uint32_t)sizeof(float2)}, *job);
+    return launch(
+        queue, kernel,
+        {dim3(blocks, job->tokens * job->sequences), DIV_UP(heads, blocks), job->rope_pairs * (uint32_t)sizeof(float2)},
+        *job);
 }

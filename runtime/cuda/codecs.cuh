@@ -9,7 +9,7 @@
  * For tensor cores, a codec of floats has:
  *   TERMS, terms(octet, pair)    two neighbouring values as that many bf16 terms
  * and a codec of integers:
- *   pair(octet, pair, lookup)    two neighbouring levels as f16, where a level is f16 * UNIT less the encoding's middle
+ *   pair(octet, pair, lookup)    two neighbouring levels as f16, where a level is f16 * UNIT - MIDDLE
  *   UPPER_WEIGHT                 a further factor for the octet's second quad
  */
 #pragma once
@@ -26,11 +26,17 @@ struct block_place {
 
 /* The place that makes a lane's octets its own part of mma's first operand. Rows 2g and 2g + 1 act as the operand's
  * rows g and g + 8, and the order of the columns is free as long as the inputs follow it. */
-DEVICE block_place lane_place() {
-    return {lane_index() / BLOCK_OCTETS * 2, lane_index() % BLOCK_OCTETS};
+DEVICE block_place place_of_lane(uint32_t lane) {
+    return {lane / BLOCK_OCTETS * 2, lane % BLOCK_OCTETS};
 }
 
-template <uint32_t WORDS> struct octet_pair { uint32_t rows[2][WORDS]; };
+DEVICE block_place lane_place() {
+    return place_of_lane(lane_index());
+}
+
+template <uint32_t WORDS> struct octet_pair {
+    uint32_t rows[2][WORDS];
+};
 
 DEVICE uint2 line_words(const uint8_t *block, uint32_t line, block_place at) {
     return load<uint2>(block + line * LINE_BYTES + at.row * sizeof(uint32_t));
@@ -105,11 +111,12 @@ template <uint32_t WIDTH> struct integer_codes {
 };
 
 template <uint32_t BITS> struct uniform_codec : integer_codes<BITS> {
-    static constexpr float UNIT = 0x1p24F, UPPER_WEIGHT = 1.0F / (1 << uniform_codec::UPPER_SHIFT);
+    static constexpr float UNIT = 0x1p24F, MIDDLE = 1 << (BITS - 1),
+                           UPPER_WEIGHT = 1.0F / (1 << uniform_codec::UPPER_SHIFT);
 
     /* Below the exponent of 2^23, a float's low bits count in ones. That spares the slow conversion unit. */
     static DEVICE float level(const uint32_t (&octet)[2], uint32_t column, const float *) {
-        return __uint_as_float(0x4b000000 | uniform_codec::code(octet, column)) - (0x1p23F + (1 << (BITS - 1)));
+        return __uint_as_float(0x4b000000 | uniform_codec::code(octet, column)) - (0x1p23F + MIDDLE);
     }
 
     /* A code is, as it stands, a subnormal f16. */
@@ -124,6 +131,10 @@ constexpr uint32_t MAX_PAIRED_BITS = 4, PAIR_ENTRY_BYTES = LANES * sizeof(uint32
 
 constexpr uint32_t lookup_bytes(uint32_t bits) {
     return bits <= MAX_PAIRED_BITS ? PAIR_ENTRY_BYTES << 2 * bits : PAIR_ENTRY_BYTES;
+}
+
+DEVICE const uint8_t *own_lookup(const uint8_t *lookup, uint32_t bits) {
+    return lookup + (bits <= MAX_PAIRED_BITS ? lane_index() * sizeof(uint32_t) : 0);
 }
 
 /* By `warps` whole warps, of which the caller is number `warp`. */
@@ -143,22 +154,26 @@ DEVICE void fill_lookup(uint8_t *lookup, const matrix_layout &layout, uint32_t w
 }
 
 template <uint32_t BITS> struct lookup_codec : integer_codes<BITS> {
-    static constexpr float UNIT = 1, UPPER_WEIGHT = 1;
+    static constexpr float UNIT = 1, MIDDLE = 0, UPPER_WEIGHT = 1;
 
     static DEVICE float level(const uint32_t (&octet)[2], uint32_t column, const float *table) {
         return table[lookup_codec::code(octet, column)];
     }
 
-    /* `lookup` is a shared_address(). One dot product picks bytes, scales them and adds the address. */
+    static DEVICE uint32_t word_at(uint32_t address) {
+        return load<uint32_t>(shared_at(address));
+    }
+
+    /* `lookup` is the shared_address() of the lane's own_lookup(). One dot product picks bytes, scales them and adds
+     * the address. */
     static DEVICE uint32_t pair(const uint32_t (&octet)[2], uint32_t pair, uint32_t lookup) {
         uint32_t quad = octet[pair / 2];
         if (BITS > MAX_PAIRED_BITS) {
             uint32_t first = sizeof(uint32_t) << pair % 2 * 16;
-            return low_halves(shared_word(__dp4a(quad, first, lookup)), shared_word(__dp4a(quad, first << 8, lookup)));
+            return low_halves(word_at(__dp4a(quad, first, lookup)), word_at(__dp4a(quad, first << 8, lookup)));
         }
         uint32_t strides = (PAIR_ENTRY_BYTES >> pair / 2 * lookup_codec::UPPER_SHIFT) * (1 + (0x10000U << BITS));
-        uint32_t own = lookup + lane_index() * (uint32_t)sizeof(uint32_t);
-        return shared_word(pair % 2 ? __dp2a_hi(strides, quad, own) : __dp2a_lo(strides, quad, own));
+        return word_at(pair % 2 ? __dp2a_hi(strides, quad, lookup) : __dp2a_lo(strides, quad, lookup));
     }
 };
 

@@ -19,8 +19,9 @@ CUDA_TARGETS ?= -gencode 'arch=compute_80,code=[sm_80,sm_86,sm_89]' -gencode 'ar
 NVCCFLAGS ?= -O2 -lineinfo -Xfatbin -compress-all
 
 # With neither exceptions nor guarded statics, the objects link without the C++ library.
+# C++20 is the newest standard that nvcc 13 takes.
 NVCC_LANGUAGE := -std=c++20 -I. -Xcompiler -fno-exceptions,-fno-threadsafe-statics
-NVCC_WARNINGS := -Xcompiler -Wall,-Wextra -Xptxas -warn-spills $(if $(WERROR),-Werror all-warnings)
+NVCC_WARNINGS := -Xcompiler -Wall,-Wextra $(if $(WERROR),-Werror all-warnings)
 
 $(CUDA_OBJECTS): EXTRA_FLAGS += $(CUDA_INCLUDES)
 

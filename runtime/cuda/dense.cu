@@ -70,7 +70,7 @@ static DEVICE void bound_rows(const device_matrix &matrix, uint32_t row, uint32_
 
 /* A block for each panel. */
 static __global__ void __launch_bounds__(UNPACK_WARPS *LANES, 2) unpack(KERNEL_ARGUMENT(unpack_job) job) {
-    auto ranges = reinterpret_cast<float(*)[PANEL_ROWS]>(shared_memory());
+    auto ranges = reinterpret_cast<float (*)[PANEL_ROWS]>(shared_memory());
     block_place at = lane_place();
     uint32_t row = blockIdx.x * PANEL_ROWS + at.row;
     uint32_t first = warp_index() * BLOCK_COLUMNS + at.octet * OCTET_COLUMNS, stride = warp_count() * BLOCK_COLUMNS;
@@ -111,7 +111,8 @@ static __global__ void deliver(KERNEL_ARGUMENT(deliver_job) job) {
     for (uint32_t i = 0; i < DELIVER_TOKENS; i++) {
         size_t token = min(first_token + i, job.inputs.rows - 1);
         y[i] = job.products[token * job.stride + row] * factor * job.inputs.factors[token] + bias;
-        earlier[i] = job.out.mode == OUTPUT_ADD || job.out.mode == OUTPUT_GATE ? job.out.rows[token * job.out.width + row] : 0;
+        earlier[i] =
+            job.out.mode == OUTPUT_ADD || job.out.mode == OUTPUT_GATE ? job.out.rows[token * job.out.width + row] : 0;
     }
 #pragma unroll
     for (uint32_t i = 0; i < DELIVER_TOKENS; i++)

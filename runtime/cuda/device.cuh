@@ -99,7 +99,8 @@ struct ranked {
 
 DEVICE ranked warp_best(ranked best) {
     for (int distance = LANES / 2; distance; distance /= 2) {
-        ranked other = {__shfl_xor_sync(ALL_LANES, best.score, distance), __shfl_xor_sync(ALL_LANES, best.index, distance)};
+        ranked other = {__shfl_xor_sync(ALL_LANES, best.score, distance),
+                        __shfl_xor_sync(ALL_LANES, best.index, distance)};
         if (other.precedes(best)) best = other;
     }
     return best;

@@ -88,12 +88,13 @@ void cuda_mix(backend *self, const mixture_call *call) {
     if (!cuda_reserve(cuda, &cuda->shares, places * sizeof(row_share), ROUTING) ||
         !cuda_reserve(cuda, &cuda->choices, places * sizeof(uint32_t), ROUTING))
         return;
-    const routing_job choice = {call->router_logits, call->rows, mixture->count, mixture->chosen,
+    const routing_job choice = {call->router_logits,   call->rows,         mixture->count,   mixture->chosen,
                                 mixture->renormalizes, cuda->choices.data, cuda->shares.data};
     cuda_check(cuda, launch_routing(&cuda->device.queue, &choice), ROUTING);
     project_places(cuda, &(projection_call){call->first_half, call->hidden, call->inner, places},
                    (expert_places){choice.choices, matrices, call->first_half.count, mixture->chosen});
     project_places(cuda, &(projection_call){call->second_half, call->inner, call->results, places},
-                   (expert_places){choice.choices, matrices + (size_t)mixture->count * call->first_half.count, call->second_half.count, 1});
+                   (expert_places){choice.choices, matrices + (size_t)mixture->count * call->first_half.count,
+                                   call->second_half.count, 1});
     blend_on_device(cuda, (row_blend){.count = call->rows, mixture->chosen, true}, call->results, call->hidden);
 }

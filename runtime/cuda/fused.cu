@@ -18,11 +18,12 @@ struct fused_plan {
     projection_job job;
     uint32_t tokens;       /* the most of a block */
     uint32_t token_groups; /* neighbouring blocks, which share their weights through L2 */
-    uint32_t panels, all_panels; /* of a block, and of all parts; a gate's and its partner's count by turns */
+    /* Panels are numbered through all parts, but a gate's have the same numbers as their partners. */
+    uint32_t first_numbers[MAX_LINEAR_PARTS], all_numbers, block_numbers, sharers;
     uint32_t steps, chunks, stages, ahead, early;
-    /* Places in shared memory. A stage of the ring holds one chunk of one panel: codes, scales, and nested_scales. */
-    uint32_t partials_at, totals_at, narrowed_at, lookups_at[MAX_LINEAR_PARTS], ring_at;
-    uint32_t stage_bytes, scales_at, nested_at;
+    stage_layout stage;
+    uint32_t totals_at, narrowed_at, lookups_at[MAX_LINEAR_PARTS], ring_at; /* in shared memory */
+    uint32_t partials_at, stage_bytes;                                      /* the workers' results end a stage */
     bool fills_lookup[MAX_LINEAR_PARTS];
 };
 
@@ -40,10 +41,10 @@ struct alignas(COPY_BYTES) block_header {
 };
 
 struct block_work {
-    uint32_t first_token, tokens, first_panel, panels;
+    uint32_t first_token, tokens, first_number, numbers, panels;
 };
 
-/* Counts through a block's steps, and round the ring. */
+/* Counts through a block's stages of weights. */
 struct ring_cursor {
     uint32_t chunk, panel, stage;
 
@@ -60,44 +61,39 @@ static DEVICE block_header &header() {
     return *reinterpret_cast<block_header *>(shared_memory());
 }
 
-/* [tokens][PANEL_ROWS], as one worker's results are. There are two sets, so that one is added up while the other is
- * being written. */
-static DEVICE float *partials_of(const fused_plan &plan, uint32_t set, uint32_t worker) {
-    return reinterpret_cast<float *>(shared_memory() + plan.partials_at) +
-           (set * WORKERS + worker) * plan.tokens * PANEL_ROWS;
-}
-
+/* [tokens][PANEL_ROWS], as each worker's results in a stage are. */
 static DEVICE float *totals_of(const fused_plan &plan, uint32_t panel) {
     return reinterpret_cast<float *>(shared_memory() + plan.totals_at) + panel * plan.tokens * PANEL_ROWS;
 }
 
+static DEVICE uint32_t workers_in(const fused_plan &plan, uint32_t chunk) {
+    return min(WORKERS, plan.steps - chunk * WORKERS);
+}
+
 static DEVICE block_work find_work(const fused_plan &plan) {
     uint32_t first_token = blockIdx.x % plan.token_groups * plan.tokens;
-    uint32_t first_panel = blockIdx.x / plan.token_groups * plan.panels;
-    return {first_token, min(plan.tokens, plan.job.in.tokens - first_token), first_panel,
-            min(plan.panels, plan.all_panels - first_panel)};
+    uint32_t first = blockIdx.x / plan.token_groups * plan.block_numbers;
+    uint32_t numbers = min(plan.block_numbers, plan.all_numbers - first);
+    return {first_token, min(plan.tokens, plan.job.in.tokens - first_token), first, numbers, numbers * plan.sharers};
+}
+
+/* A block takes its panels part by part. */
+static DEVICE row_range panels_in(const fused_plan &plan, const block_work &work, uint32_t part) {
+    uint32_t start = plan.first_numbers[part], panels = plan.job.parts[part].weight.layout.panels;
+    auto within = [&](uint32_t number) { return min(number - min(number, start), panels); };
+    return {within(work.first_number), within(work.first_number + work.numbers)};
 }
 
 static DEVICE panel_work find_panel(const fused_plan &plan, const block_work &work, uint32_t index) {
     const projection_job &job = plan.job;
-    uint32_t part = 0, panel = work.first_panel + index;
-    if (job.out.mode == OUTPUT_GATE && job.count == 2) {
-        part = panel % 2;
-        panel /= 2;
-    }
-    while (panel >= job.parts[part].weight.layout.panels)
-        panel -= job.parts[part++].weight.layout.panels;
+    uint32_t part = 0;
+    row_range panels = panels_in(plan, work, 0);
+    for (; index >= panels.end - panels.first; panels = panels_in(plan, work, ++part))
+        index -= panels.end - panels.first;
     const uint8_t *matrix = job.parts[part].weight.data;
-    if (job.experts.choices) matrix = job.experts.matrices[job.experts.choices[work.first_token] * job.experts.stride + part];
-    return {matrix, part, panel * PANEL_ROWS};
-}
-
-/* A stage has the nested_scales, and then the panel's second-level scales, both in whole pieces of COPY_BYTES. */
-constexpr uint32_t NESTED_HEAD_BYTES = ROUND_UP(sizeof(nested_scales), COPY_BYTES), FLOAT_BYTES = sizeof(float);
-
-/* Where the piece with a row's first second-level scale lies, from the start of the nested_scales. */
-static DEVICE uint32_t nested_piece(const matrix_layout &layout, uint32_t row) {
-    return ((uint32_t)sizeof(nested_scales) + nested_run(layout, row, 0) * FLOAT_BYTES) & ~(COPY_BYTES - 1);
+    if (job.experts.choices)
+        matrix = job.experts.matrices[job.experts.choices[work.first_token] * job.experts.stride + part];
+    return {matrix, part, (panels.first + index) * PANEL_ROWS};
 }
 
 /* Calls visit(place in a stage, source, bytes) for each run of bytes in a chunk of a panel. */
@@ -111,29 +107,31 @@ static DEVICE void for_each_run(const fused_plan &plan, const ring_cursor &at, V
     visit(0, panel + layout.scale_bytes + first * layout.block_bytes, blocks * layout.block_bytes);
     if (!layout.group_bytes) return;
     uint32_t first_group = group_of(matrix, first), groups = group_of(matrix, first + blocks - 1) + 1 - first_group;
-    visit(plan.scales_at, panel + first_group * layout.group_bytes, groups * layout.group_bytes);
+    visit(plan.stage.scales_at, panel + first_group * layout.group_bytes, groups * layout.group_bytes);
     if (layout.encoding.scales != SCALES_NESTED) return;
     const uint8_t *nested = work.matrix + layout.nested_offset;
-    uint32_t start = nested_piece(layout, work.first_row);
-    uint32_t runs = nested_run(layout, work.first_row + PANEL_ROWS - 1, layout.groups - 1) + 1;
-    uint32_t end = ROUND_UP((uint32_t)sizeof(nested_scales) + runs * FLOAT_BYTES, COPY_BYTES);
-    visit(plan.nested_at, nested, NESTED_HEAD_BYTES);
-    visit(plan.nested_at + NESTED_HEAD_BYTES, nested + start, end - start);
+    uint32_t start = nested_place(nested_run(layout, work.first_row, 0)) & ~(COPY_BYTES - 1);
+    uint32_t end = nested_place(nested_run(layout, work.first_row + PANEL_ROWS - 1, layout.groups - 1) + 1);
+    visit(plan.stage.nested_at, nested, NESTED_HEAD_BYTES);
+    visit(plan.stage.nested_at + NESTED_HEAD_BYTES, nested + start, ROUND_UP(end, COPY_BYTES) - start);
 }
 
 static DEVICE uint8_t *stage_of(const fused_plan &plan, uint32_t stage) {
     return shared_memory() + plan.ring_at + stage * plan.stage_bytes;
 }
 
-/* By the carrier. After the last request the memory is free for the next kernel's. */
-template <typename Step>
-static DEVICE void request_next(const fused_plan &plan, const block_work &work, ring_cursor &next) {
-    if (next.chunk == plan.chunks) return;
+/* By the carrier, which may use the stage's old partial results `meanwhile`. After the last request the memory is free
+ * for the next kernel's. */
+template <typename Step, typename Work>
+static DEVICE void request_next(const fused_plan &plan, const block_work &work, ring_cursor &next, Work meanwhile) {
+    if (next.chunk == plan.chunks) return meanwhile();
     uint64_t *barrier = &header().barriers[next.stage];
     uint8_t *stage = stage_of(plan, next.stage);
     for_each_run<Step>(plan, next, [&](uint32_t at, const uint8_t *from, uint32_t bytes) {
         deliver_bytes(barrier, stage + at, from, bytes);
     });
+    meanwhile();
+    __syncwarp();
     close_delivery(barrier);
     next.advance(plan, work);
     if (next.chunk == plan.chunks) admit_successor();
@@ -141,16 +139,16 @@ static DEVICE void request_next(const fused_plan &plan, const block_work &work, 
 
 template <typename Step> static DEVICE ring_cursor fill_ring(const fused_plan &plan, const block_work &work) {
     if (lane_index() < work.panels) header().panels[lane_index()] = find_panel(plan, work, lane_index());
-    for (uint32_t stage = 0; stage < plan.stages; stage++)
-        prepare_deliveries(&header().barriers[stage]);
+    prepare_deliveries(header().barriers, plan.stages);
     ring_cursor next = {};
 #pragma unroll 1
     for (uint32_t stage = 0; stage < plan.stages; stage++)
-        request_next<Step>(plan, work, next);
+        request_next<Step>(plan, work, next, [] {});
     ring_cursor later = next;
 #pragma unroll 1
     for (uint32_t i = 0; i < plan.ahead && later.chunk < plan.chunks; i++, later.advance(plan, work))
-        for_each_run<Step>(plan, later, [](uint32_t, const uint8_t *from, uint32_t bytes) { prefetch_bytes(from, bytes); });
+        for_each_run<Step>(plan, later,
+                           [](uint32_t, const uint8_t *from, uint32_t bytes) { prefetch_bytes(from, bytes); });
     return next;
 }
 
@@ -205,9 +203,19 @@ template <typename Step> struct narrowed_tokens {
     DEVICE const narrowed_step &take(const fused_plan &plan, const block_work &work, uint32_t step) {
         return narrowed_in_scratch(plan, work.first_token + min(lane_index() / BLOCK_OCTETS, work.tokens - 1), step);
     }
+
+    DEVICE void prepare(uint32_t) {
+    }
 };
 
-/* And if it has one. This loads a chunk ahead. */
+/* Registers cannot hold a worker's next inputs while it multiplies. Copying a word of each lane's brings them to the L1
+ * cache instead. */
+struct worker_memory {
+    narrowed_step narrowed;
+    uint32_t touched[2][LANES];
+};
+
+/* And if it has one. */
 template <typename Step> struct single_token {
     projection_input in;
     row_moments moments;
@@ -228,55 +236,111 @@ template <typename Step> struct single_token {
     }
 
     DEVICE const narrowed_step &take(const fused_plan &plan, const block_work &, uint32_t step) {
-        narrowed_step &own = reinterpret_cast<narrowed_step *>(shared_memory() + plan.narrowed_at)[warp_index()];
-        narrow_step<Step>(in, raw, moments, step, own);
-        raw = load_raw_octet(in, in.rows, column_of<Step>(step + WORKERS));
+        worker_memory &own = reinterpret_cast<worker_memory *>(shared_memory() + plan.narrowed_at)[warp_index()];
+        uint32_t next = column_of<Step>(step + WORKERS);
+        if (next < in.columns) {
+            copy_word_async(&own.touched[0][lane_index()], in.rows + next);
+            if (in.gain) copy_word_async(&own.touched[1][lane_index()], in.gain + next);
+        }
+        commit_copies();
+        narrow_step<Step>(in, raw, moments, step, own.narrowed);
         __syncwarp();
-        return own;
+        return own.narrowed;
+    }
+
+    DEVICE void prepare(uint32_t step) {
+        await_copies<0>();
+        raw = load_raw_octet(in, in.rows, column_of<Step>(step));
     }
 };
 
+/* A worker's way round the ring. Its addresses are shared_address()es. */
+struct worker_cursor {
+    uint32_t base, stage, parity;
+    uint32_t results_at; /* of the lane's first token, in a stage */
+    block_place lane;
+};
+
 template <typename Step>
-static DEVICE void multiply_panel(const fused_plan &plan, const ring_cursor &at, uint32_t parity,
-                                  const step_inputs &inputs, float *partials) {
-    const panel_work work = header().panels[at.panel];
-    const device_matrix &matrix = plan.job.parts[work.part].weight;
-    const matrix_layout &layout = matrix.layout;
-    const uint8_t *stage = stage_of(plan, at.stage);
-    uint32_t chunk_block = at.chunk * WORKERS * Step::BLOCKS, own_block = warp_index() * Step::BLOCKS;
-    step_weights from = {stage + own_block * layout.block_bytes, chunk_block + own_block, work.first_row,
-                         stage + plan.scales_at, group_of(matrix, chunk_block), {stage + plan.nested_at, 0},
-                         shared_address(shared_memory() + plan.lookups_at[work.part])};
-    if (layout.encoding.scales == SCALES_NESTED)
-        from.nested.skipped_runs = nested_piece(layout, work.first_row) / FLOAT_BYTES - NESTED_HEAD_BYTES / FLOAT_BYTES;
-    await_delivery(&header().barriers[at.stage], parity);
-    step_results results = Step::multiply(matrix, from, inputs);
+static DEVICE void multiply_part(const fused_plan &plan, uint32_t part, row_range panels, uint32_t step,
+                                 const step_inputs &inputs, worker_cursor &at) {
+    uint32_t chunk = step / WORKERS, reporters = workers_in(plan, chunk) + 1;
+    const step_place place = {plan.stage, chunk * WORKERS * Step::BLOCKS, step % WORKERS * Step::BLOCKS,
+                              shared_at(at.base + plan.lookups_at[part]), at.lane};
+    Step::with_multiplier(plan.job.parts[part].weight, place, [&](auto multiply) {
+#pragma unroll 1
+        for (uint32_t panel = panels.first; panel < panels.end; panel++) {
+            uint8_t *stage = shared_at(at.base + plan.ring_at + at.stage * plan.stage_bytes);
+            await_delivery(&reinterpret_cast<block_header *>(shared_at(at.base))->barriers[at.stage], at.parity);
+            step_results results = multiply(stage, panel * PANEL_ROWS, inputs);
 #pragma unroll
-    for (uint32_t i = 0; i < 2; i++) {
-        uint32_t token = 2 * lane_place().octet + i;
-        if (token < plan.tokens)
-            store(partials + token * PANEL_ROWS + lane_place().row, float2{results.values[i], results.values[2 + i]});
+            for (uint32_t i = 0; i < 2; i++)
+                if (2 * at.lane.octet + i < plan.tokens)
+                    store(stage + at.results_at + i * sizeof(float[PANEL_ROWS]),
+                          float2{results.values[i], results.values[2 + i]});
+            report_at(1 + at.stage, reporters);
+            if (++at.stage == plan.stages) {
+                at.stage = 0;
+                at.parity ^= 1;
+            }
+        }
+    });
+}
+
+template <typename Step, typename Source>
+static DEVICE void multiply_all(const fused_plan &plan, const block_work &work) {
+    uint32_t thread = kept(threadIdx.x), worker = thread / LANES;
+    worker_cursor at = {kept(shared_address(shared_memory())), 0, 0, 0, place_of_lane(thread % LANES)};
+    at.results_at =
+        plan.partials_at + ((worker * plan.tokens + 2 * at.lane.octet) * PANEL_ROWS + at.lane.row) * FLOAT_BYTES;
+    float *squares = &header().squares[worker][lane_index() / BLOCK_OCTETS];
+    if (at.lane.octet == 0) *squares = 0;
+    Source source;
+    source.start(plan, work);
+#pragma unroll 1
+    for (uint32_t step = worker; step < plan.steps; step += WORKERS) {
+        const narrowed_step &narrowed = source.take(plan, work, step);
+        const step_inputs inputs = load_step_inputs(narrowed);
+        if (at.lane.octet == 0) *squares += narrowed.squares;
+#pragma unroll 1
+        for (uint32_t part = 0; part < plan.job.count; part++) {
+            row_range panels = panels_in(plan, work, part);
+            if (panels.first < panels.end) multiply_part<Step>(plan, part, panels, step, inputs, at);
+        }
+        source.prepare(step + WORKERS);
     }
 }
 
 /* By the carrier, whose lanes take four rows each. */
-static DEVICE void add_partials(const fused_plan &plan, const ring_cursor &at, uint32_t set) {
-    uint32_t mine = lane_index() * QUAD_COLUMNS, workers = plan.steps - at.chunk * WORKERS;
-    if (mine >= plan.tokens * PANEL_ROWS) return;
+static DEVICE void add_partials(const fused_plan &plan, const ring_cursor &at) {
+    uint32_t mine = lane_index() * QUAD_COLUMNS, results = plan.tokens * PANEL_ROWS;
+    if (mine >= results) return;
+    auto partials = reinterpret_cast<const float *>(stage_of(plan, at.stage) + plan.partials_at);
     float4 total = at.chunk ? load<float4>(totals_of(plan, at.panel) + mine) : float4{};
 #pragma unroll
     for (uint32_t worker = 0; worker < WORKERS; worker++) {
-        float4 part = worker < workers ? load<float4>(partials_of(plan, set, worker) + mine) : float4{};
+        float4 part = worker < workers_in(plan, at.chunk) ? load<float4>(partials + worker * results + mine) : float4{};
         total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
     store(totals_of(plan, at.panel) + mine, total);
 }
 
+template <typename Step>
+static DEVICE void carry_all(const fused_plan &plan, const block_work &work, ring_cursor next) {
+#pragma unroll 1
+    for (ring_cursor at = {}; at.chunk < plan.chunks; at.advance(plan, work)) {
+        await_reports(1 + at.stage, workers_in(plan, at.chunk) + 1);
+        request_next<Step>(plan, work, next, [&] { add_partials(plan, at); });
+    }
+    await_predecessor();
+}
+
 static DEVICE void write_outputs(const fused_plan &plan, const block_work &work) {
     const projection_job &job = plan.job;
-    uint32_t paired = job.out.mode == OUTPUT_GATE && job.count == 2, outputs = (work.panels >> paired) * PANEL_ROWS;
+    uint32_t outputs = work.numbers * PANEL_ROWS, gates = work.panels - work.numbers;
     for (uint32_t i = threadIdx.x; i < work.tokens * outputs; i += blockDim.x) {
-        uint32_t token = i / outputs, row = i % PANEL_ROWS, index = (i % outputs / PANEL_ROWS << paired) + paired;
+        uint32_t token = work.tokens == 1 ? 0 : i / outputs, row = i % PANEL_ROWS,
+                 index = (i - token * outputs) / PANEL_ROWS + gates;
         const panel_work panel = header().panels[index];
         const projection_part &part = job.parts[panel.part];
         if (panel.first_row + row >= part.weight.layout.rows) continue;
@@ -294,7 +358,11 @@ static DEVICE void write_outputs(const fused_plan &plan, const block_work &work)
         if (job.out.mode == OUTPUT_ADD)
             atomicAdd(to, result(index)); /* nobody else adds there, but this need not wait for the old value */
         else
-            *to = combine(job.out, paired ? result(index - 1) : job.out.mode == OUTPUT_GATE ? *to : 0, result(index));
+            *to = combine(job.out,
+                          gates                         ? result(index - gates)
+                          : job.out.mode == OUTPUT_GATE ? *to
+                                                        : 0,
+                          result(index));
     }
 }
 
@@ -311,30 +379,10 @@ static __global__ void __launch_bounds__((WORKERS + 1) * LANES, 2) fused_project
         load_constants(plan, work);
     __syncthreads();
 
-    Source<Step> source;
-    source.start(plan, work);
-    step_inputs inputs = {};
-    float squares = 0;
-    uint32_t set = 0, parity = 0;
-#pragma unroll 1
-    for (ring_cursor at = {}; at.chunk < plan.chunks; at.advance(plan, work), set ^= 1, parity ^= at.stage == 0) {
-        uint32_t step = at.chunk * WORKERS + warp_index();
-        if (!carries && step < plan.steps) {
-            if (at.panel == 0) {
-                const narrowed_step &narrowed = source.take(plan, work, step);
-                inputs = load_step_inputs(narrowed);
-                squares += narrowed.squares;
-            }
-            multiply_panel<Step>(plan, at, parity, inputs, partials_of(plan, set, warp_index()));
-        }
-        __syncthreads();
-        if (carries) {
-            request_next<Step>(plan, work, next);
-            add_partials(plan, at, set);
-        }
-        if (plan.stages == 1) __syncthreads(); /* no worker waits for a delivery that has not started */
-    }
-    if (!carries && lane_place().octet == 0) header().squares[warp_index()][lane_index() / BLOCK_OCTETS] = squares;
+    if (carries)
+        carry_all<Step>(plan, work, next);
+    else
+        multiply_all<Step, Source<Step>>(plan, work);
     __syncthreads();
     write_outputs(plan, work);
 }
@@ -345,29 +393,33 @@ static void plan_blocks(const cuda_queue *queue, fused_plan &plan) {
     const projection_job &job = plan.job;
     plan.tokens = job.experts.choices ? 1 : MIN_OF(job.in.tokens, STEP_TOKENS);
     plan.token_groups = DIV_UP(job.in.tokens, plan.tokens);
-    for (uint32_t i = 0; i < job.count; i++)
-        plan.all_panels += job.parts[i].weight.layout.panels;
-    uint32_t at_once = queue->multiprocessors * (plan.token_groups > 1 ? 2 : 1);
-    uint64_t work = (uint64_t)plan.all_panels * plan.token_groups;
-    uint64_t blocks = ROUND_UP(DIV_UP(work, MAX_FUSED_PANELS), at_once);
+    plan.sharers = job.out.mode == OUTPUT_GATE ? job.count : 1;
+    for (uint32_t i = 0; i < job.count; i++) {
+        plan.first_numbers[i] = plan.sharers > 1 ? 0 : plan.all_numbers;
+        plan.all_numbers = plan.first_numbers[i] + job.parts[i].weight.layout.panels;
+    }
+    uint32_t most = MAX_FUSED_PANELS / plan.sharers, at_once = queue->multiprocessors * (plan.token_groups > 1 ? 2 : 1);
+    uint64_t blocks = ROUND_UP(DIV_UP((uint64_t)plan.all_numbers * plan.token_groups, most), at_once);
     uint32_t tiles = (uint32_t)MAX_OF(blocks / plan.token_groups, 1);
-    plan.panels = tuned_or(queue->tuning.panels, MIN_OF(DIV_UP(plan.all_panels, tiles), (uint32_t)MAX_FUSED_PANELS));
-    if (job.out.mode == OUTPUT_GATE) plan.panels = ROUND_UP(plan.panels, job.count);
+    plan.block_numbers =
+        std::min(tuned_or(DIV_UP(queue->tuning.panels, plan.sharers), DIV_UP(plan.all_numbers, tiles)), most);
 }
 
 template <typename Step> static void plan_stage(fused_plan &plan) {
     uint32_t scale_bytes = 0, nested_bytes = 0, blocks = MIN_OF(plan.steps, WORKERS) * Step::BLOCKS;
     for (uint32_t i = 0; i < plan.job.count; i++) {
         const matrix_layout &layout = plan.job.parts[i].weight.layout;
-        uint32_t groups = blocks % layout.group_blocks ? blocks / layout.group_blocks + 2 : blocks / layout.group_blocks;
-        plan.scales_at = MAX_OF(plan.scales_at, blocks * layout.block_bytes);
+        uint32_t groups =
+            blocks % layout.group_blocks ? blocks / layout.group_blocks + 2 : blocks / layout.group_blocks;
+        plan.stage.scales_at = MAX_OF(plan.stage.scales_at, blocks * layout.block_bytes);
         scale_bytes = MAX_OF(scale_bytes, MIN_OF(groups, layout.groups) * layout.group_bytes);
         if (layout.encoding.scales != SCALES_NESTED) continue;
         uint32_t run_bytes = PANEL_ROWS * layout.groups / NESTED_RUN * FLOAT_BYTES;
         nested_bytes = MAX_OF(nested_bytes, NESTED_HEAD_BYTES + run_bytes + 3 * COPY_BYTES);
     }
-    plan.nested_at = plan.scales_at + scale_bytes;
-    plan.stage_bytes = ROUND_UP(plan.nested_at + nested_bytes, PAIR_ENTRY_BYTES);
+    plan.stage.nested_at = plan.stage.scales_at + scale_bytes;
+    plan.partials_at = ROUND_UP(plan.stage.nested_at + nested_bytes, COPY_BYTES);
+    plan.stage_bytes = ROUND_UP(plan.partials_at + WORKERS * plan.tokens * PANEL_ROWS * FLOAT_BYTES, PAIR_ENTRY_BYTES);
 }
 
 /* Parts with the same levels share a look-up table. Returns where the tables end. */
@@ -390,16 +442,15 @@ static uint32_t plan_lookups(fused_plan &plan, uint32_t at) {
 /* The ring gets what is left of half a multiprocessor, or of a whole one if that would not be two stages. Returns false
  * if not even one fits. */
 static bool plan_shared_memory(const cuda_queue *queue, fused_plan &plan) {
-    uint32_t results_bytes = plan.tokens * PANEL_ROWS * FLOAT_BYTES;
-    plan.partials_at = sizeof(block_header);
-    plan.totals_at = plan.partials_at + 2 * WORKERS * results_bytes;
-    plan.narrowed_at = plan.totals_at + plan.panels * results_bytes;
-    uint32_t narrowed_end = plan.narrowed_at + (plan.tokens == 1 ? WORKERS * (uint32_t)sizeof(narrowed_step) : 0);
+    uint32_t panels = plan.block_numbers * plan.sharers;
+    plan.totals_at = sizeof(block_header);
+    plan.narrowed_at = plan.totals_at + panels * plan.tokens * PANEL_ROWS * FLOAT_BYTES;
+    uint32_t narrowed_end = plan.narrowed_at + (plan.tokens == 1 ? WORKERS * (uint32_t)sizeof(worker_memory) : 0);
     plan.ring_at = plan_lookups(plan, ROUND_UP(narrowed_end, PAIR_ENTRY_BYTES));
     if (plan.ring_at + plan.stage_bytes > queue->shared_bytes) return false;
     bool pairs = plan.ring_at + 2 * plan.stage_bytes <= queue->paired_shared_bytes;
     uint32_t fitting = ((pairs ? queue->paired_shared_bytes : queue->shared_bytes) - plan.ring_at) / plan.stage_bytes;
-    plan.stages = std::min({fitting, plan.chunks * plan.panels, tuned_or(queue->tuning.stages, MAX_FUSED_STAGES)});
+    plan.stages = std::min({fitting, plan.chunks * panels, tuned_or(queue->tuning.stages, MAX_FUSED_STAGES)});
     plan.ahead = queue->tuning.ahead;
     plan.early = queue->tuning.early;
     return true;
@@ -430,7 +481,7 @@ template <typename Step> static cudaError_t launch_steps(const cuda_queue *queue
     plan_blocks(queue, plan);
     plan_stage<Step>(plan);
     if (!plan_shared_memory(queue, plan)) return launch_parts_in_turn(queue, job);
-    launch_shape shape = {dim3(DIV_UP(plan.all_panels, plan.panels) * plan.token_groups), WORKERS + 1,
+    launch_shape shape = {dim3(DIV_UP(plan.all_numbers, plan.block_numbers) * plan.token_groups), WORKERS + 1,
                           plan.ring_at + plan.stages * plan.stage_bytes};
     if (plan.tokens == 1) return launch(queue, fused_projection<Step, single_token>, shape, plan);
     dim3 narrowing_blocks(DIV_UP(plan.steps, NARROWING_WARPS), job.in.tokens);

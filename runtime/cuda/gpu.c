@@ -2,9 +2,9 @@
 
 #include <stdio.h>
 
-enum { 
-MIN_COMPUTE_MAJOR = 8, /* the first with bf16 tensor cores and asynchronous copies */
-OVERLAP_COMPUTE_MAJOR = 9,
+enum {
+    MIN_COMPUTE_MAJOR = 8, /* the first with bf16 tensor cores and asynchronous copies */
+    OVERLAP_COMPUTE_MAJOR = 9,
 };
 
 bool cuda_ok(cudaError_t status, const char *doing, qerror *err) {
@@ -63,8 +63,10 @@ static bool fail_for_memory(const gpu *device, size_t bytes, const char *purpose
     size_t free_bytes = 0, total_bytes = 0;
     cudaGetLastError(); /* or cuBLAS would later take this failure for its own */
     cudaMemGetInfo(&free_bytes, &total_bytes);
-    return fail(err, "not enough GPU memory for %s: %s needed, and the %s has %s free of %s; give the context as -c, so that layers move to the CPU, or use --device cpu", purpose,
-                text_of_bytes(bytes).text, device->name, text_of_bytes(free_bytes).text,
+    return fail(err,
+                "not enough GPU memory for %s: %s needed, and the %s has %s free of %s; give the context as -c, so "
+                "that layers move to the CPU, or use --device cpu",
+                purpose, text_of_bytes(bytes).text, device->name, text_of_bytes(free_bytes).text,
                 text_of_bytes(total_bytes).text);
 }
 

@@ -16,19 +16,29 @@ extern "C" {
 typedef struct {
     cudaStream_t stream;
     uint32_t multiprocessors;
-    uint32_t shared_bytes; /* the most that a block may ask for */
+    uint32_t shared_bytes;        /* the most that a block may ask for */
     uint32_t paired_shared_bytes; /* the most if it is to share a multiprocessor with the next kernel's block */
-    bool overlaps; /* a kernel may start before the last one ends */
+    bool overlaps;                /* a kernel may start before the last one ends */
     cuda_tuning tuning;
 } cuda_queue;
 
 /* (block * group_reciprocal) >> GROUP_RECIPROCAL_BITS is block / group_blocks, for both up to 2^19. */
 enum { GROUP_RECIPROCAL_BITS = 40 };
 
+/* How to read any kind of scale but the nested without a branch. Two neighbouring rows have a word each, maybe the
+ * same one. */
 typedef struct {
-    const uint8_t *data; /* the file's bytes, unchanged */
+    uint32_t pair_bytes, second_word; /* from one such pair to the next, and from its first word to its second */
+    uint32_t selectors[2];            /* for __byte_perm(): the word's bytes that are the scale's */
+    uint32_t offset_bits, shift_bits; /* of the word, and of the scale's high half */
+    float lowest_shift;
+} scale_reading;
+
+typedef struct {
+    const uint8_t *data;  /* the file's bytes, unchanged */
     matrix_layout layout; /* whose `codebook` has the levels of CODES_TABLE too */
-    float reach; /* the largest magnitude of a level */
+    float reach;          /* the largest magnitude of a level */
+    scale_reading reading;
     uint64_t group_reciprocal;
 } device_matrix;
 
@@ -61,7 +71,7 @@ typedef struct {
     uint32_t tokens, columns;
     norm_kind norm;
     float square_weight, epsilon; /* the norm divides by the root of square_weight * (sum of squares) + epsilon */
-    bool factor_last; /* the norm is a gain and a factor, and the factor is applied to the results */
+    bool factor_last;             /* the norm is a gain and a factor, and the factor is applied to the results */
     bool aligned;                 /* every row, the gain and the bias can be read 16 bytes at a time */
     bool rotates;                 /* after the norm, for rotated matrices */
 } projection_input;
@@ -82,7 +92,7 @@ typedef struct {
 
 /* Each row of the output is then a place: one token in one of its experts. The parts stand for every expert's. */
 typedef struct {
-    const uint32_t *choices; /* the expert of each place; NULL if there are no experts */
+    const uint32_t *choices;        /* the expert of each place; NULL if there are no experts */
     const uint8_t *const *matrices; /* [experts][stride]: the data of their parts */
     uint32_t stride, places_per_input;
 } expert_places;
@@ -180,8 +190,8 @@ typedef struct {
     float *qkv, *out;
     void *caches[MAX_JOB_SEQUENCES]; /* [capacity][keys, values][kv_heads][head_bytes] */
     cache_kind kind;
-    uint32_t capacity; /* of the smallest */
-    void *scratch;   /* attention_scratch_bytes() */
+    uint32_t capacity;  /* of the smallest */
+    void *scratch;      /* attention_scratch_bytes() */
     uint32_t *counters; /* one for each multiprocessor: zero at first, and left so */
 } attention_job;
 
@@ -199,8 +209,8 @@ enum { MAX_JOB_DRAWS = 32 };
 typedef struct {
     uint32_t vocabulary, count;
     token_draw draws[MAX_JOB_DRAWS]; /* with their lists on the device */
-    float *adjusted; /* [count, vocabulary] of scratch, if a draw has a list */
-    int32_t *tokens; /* in pinned host memory */
+    float *adjusted;                 /* [count, vocabulary] of scratch, if a draw has a list */
+    int32_t *tokens;                 /* in pinned host memory */
 } pick_job;
 
 cudaError_t launch_pick(const cuda_queue *queue, const pick_job *job);

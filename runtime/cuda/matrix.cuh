@@ -21,51 +21,51 @@ DEVICE uint32_t nested_run(const matrix_layout &layout, uint32_t row, uint32_t g
     return (uint32_t)(((uint64_t)min(row, layout.rows - 1) * layout.groups + group) / NESTED_RUN);
 }
 
-/* A matrix's nested_scales, or a copy that leaves out some second-level scales before those in use. */
-struct nested_view {
-    const uint8_t *bytes;
-    uint32_t skipped_runs;
-};
-
-DEVICE float nested_scale(const matrix_layout &layout, nested_view view, uint8_t code, uint32_t row, uint32_t group) {
-    auto nested = reinterpret_cast<const nested_scales *>(view.bytes);
-    float second_level = reinterpret_cast<const float *>(nested + 1)[nested_run(layout, row, group) - view.skipped_runs];
-    return unfused_multiply_add(nested->map[code], second_level, nested->mean);
-}
-
+/* Of an even row and the next. */
 struct scale_pair {
     float scales[2], offsets[2];
 };
 
-/* Of an even row of the matrix and the next. `stored` is the group's part of their panel, or a copy of it. */
-DEVICE scale_pair scales_of(const matrix_layout &layout, const uint8_t *stored, nested_view nested, uint32_t row,
-                            uint32_t group) {
-    scale_kind kind = layout.encoding.scales;
-    uint32_t at = row % PANEL_ROWS;
-    if (kind == SCALES_BF16_OFFSET) {
-        uint2 words = load<uint2>(stored + at * sizeof(uint32_t));
-        float2 first = floats_of_bf16_pair(words.x), second = floats_of_bf16_pair(words.y);
-        return {{first.x, second.x}, {first.y, second.y}};
+/* Where such a pair's entries lie among a panel's scales. */
+DEVICE uint32_t scale_place(const device_matrix &matrix, uint32_t row, uint32_t group) {
+    return group * matrix.layout.group_bytes + row % PANEL_ROWS / 2 * matrix.reading.pair_bytes;
+}
+
+/* The offsets get `more_shift` times the scale added. */
+DEVICE scale_pair read_scales(const scale_reading &reading, const uint8_t *entries, float more_shift) {
+    scale_pair pair;
+#pragma unroll
+    for (uint32_t r = 0; r < 2; r++) {
+        uint32_t word = load<uint32_t>(entries + r * reading.second_word),
+                 scale = __byte_perm(word, 0, reading.selectors[r]);
+        float shift = (float)(scale >> 16 & reading.shift_bits) + (reading.lowest_shift + more_shift);
+        pair.scales[r] = __uint_as_float(scale);
+        pair.offsets[r] = fmaf(pair.scales[r], shift, __uint_as_float(word & reading.offset_bits));
     }
-    if (kind == SCALES_BF16_SHIFT) {
-        int32_t entries = load<int32_t>(stored + at * sizeof(uint16_t));
-        float2 pair = floats_of_bf16_pair((uint32_t)entries);
-        return {{pair.x, pair.y}, {pair.x * (float)SHIFT_OF(entries), pair.y * (float)SHIFT_OF(entries >> 16)}};
+    return pair;
+}
+
+DEVICE scale_pair read_nested_scales(const uint8_t *nested_bytes, const uint8_t *entries,
+                                     const float (&second_levels)[2], float more_shift) {
+    auto nested = reinterpret_cast<const nested_scales *>(nested_bytes);
+    scale_pair pair;
+#pragma unroll
+    for (uint32_t r = 0; r < 2; r++) {
+        pair.scales[r] = unfused_multiply_add(nested->map[entries[r]], second_levels[r], nested->mean);
+        pair.offsets[r] = pair.scales[r] * more_shift;
     }
-    float2 scales = {1, 1};
-    if (kind == SCALES_BF16)
-        scales = floats_of_bf16_pair(load<uint32_t>(stored + at * sizeof(uint16_t)));
-    else if (kind == SCALES_F32)
-        scales = load<float2>(stored + at * sizeof(float));
-    else if (kind == SCALES_NESTED)
-        scales = {nested_scale(layout, nested, stored[at], row, group), nested_scale(layout, nested, stored[at + 1], row + 1, group)};
-    return {{scales.x, scales.y}, {0, 0}};
+    return pair;
 }
 
 DEVICE scale_pair stored_scales(const device_matrix &matrix, uint32_t row, uint32_t group) {
     const matrix_layout &layout = matrix.layout;
-    return scales_of(layout, panel_of(matrix, row) + group * layout.group_bytes, {matrix.data + layout.nested_offset, 0},
-                     row, group);
+    const uint8_t *entries = panel_of(matrix, row) + scale_place(matrix, row, group);
+    if (layout.encoding.scales == SCALES_NONE) return {{1, 1}, {0, 0}};
+    if (layout.encoding.scales != SCALES_NESTED) return read_scales(matrix.reading, entries, 0);
+    const uint8_t *nested = matrix.data + layout.nested_offset;
+    auto runs = reinterpret_cast<const float *>(nested + sizeof(nested_scales));
+    return read_nested_scales(nested, entries,
+                              {runs[nested_run(layout, row, group)], runs[nested_run(layout, row + 1, group)]}, 0);
 }
 
 struct octet_values {

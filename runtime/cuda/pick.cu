@@ -180,7 +180,9 @@ static __global__ void __launch_bounds__(PICK_THREADS) pick(KERNEL_ARGUMENT(pick
     ranked best = block_best(poison == 0 ? own : ranked{INFINITY, (uint32_t)NO_TOKEN});
     int32_t *token = job.tokens + blockIdx.x;
     if (draw.settings.temperature > 0 && fabsf(best.score) < INFINITY)
-        draw_token({logits, draw.choices, best.score, own.score, (float)(1 / (draw.settings.temperature * DEPTH_UNIT)), TOO_DEEP}, draw, token);
+        draw_token({logits, draw.choices, best.score, own.score, (float)(1 / (draw.settings.temperature * DEPTH_UNIT)),
+                    TOO_DEEP},
+                   draw, token);
     else if (threadIdx.x == 0)
         *token = (int32_t)best.index;
 }

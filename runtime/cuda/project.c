@@ -7,7 +7,7 @@
 enum { BLAS_TOKENS = 64 };
 
 projection_input cuda_describe_rows(const decoder_shape *shape, norm_vectors norm, const float *rows, uint32_t tokens,
-                                      uint32_t columns) {
+                                    uint32_t columns) {
     uintptr_t addresses = (uintptr_t)rows | (uintptr_t)norm.gain | (uintptr_t)norm.bias;
     return (projection_input){.rows = rows,
                               .gain = norm.gain,
@@ -27,10 +27,10 @@ static projection_input describe_input(const cuda_backend *cuda, const projectio
     projection_input in = cuda_describe_rows(cuda->config.shape, what->norm, rows, tokens, first.layout.columns);
     in.rotates = first.layout.encoding.rotated;
     if (!in.gain) {
-    in.gain = matrix_column_scales(&first.layout, first.data);
-    in.norm = NORM_RMS;
-    in.square_weight = 0;
-    in.epsilon = 1;
+        in.gain = matrix_column_scales(&first.layout, first.data);
+        in.norm = NORM_RMS;
+        in.square_weight = 0;
+        in.epsilon = 1;
     }
     in.factor_last = in.gain && !in.bias && in.norm == NORM_RMS;
     return in;
@@ -52,9 +52,10 @@ static bool takes_blas(cuda_backend *cuda, uint32_t tokens) {
 projection_job cuda_describe_projection(const cuda_backend *cuda, const projection_call *call) {
     const decoder_shape *shape = cuda->config.shape;
     const projection *what = &call->what;
-    projection_job job = {.in = describe_input(cuda, what, call->in, call->count),
-                          .out = {call->out, .mode = what->output, .function = shape->activation, .cap = shape->logit_cap},
-                          .count = what->count};
+    projection_job job = {
+        .in = describe_input(cuda, what, call->in, call->count),
+        .out = {call->out, .mode = what->output, .function = shape->activation, .cap = shape->logit_cap},
+        .count = what->count};
     for (uint32_t i = 0; i < what->count; i++) {
         const qtensor *weight = what->parts[i].weight;
         uint32_t first_output = what->output == OUTPUT_GATE ? 0 : job.out.width;

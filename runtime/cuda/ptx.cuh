@@ -15,8 +15,13 @@ static __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-static __device__ __forceinline__ uint32_t shared_word(uint32_t address) {
-    return *static_cast<const uint32_t *>(__cvta_shared_to_generic(address));
+static __device__ __forceinline__ uint8_t *shared_at(uint32_t address) {
+    return static_cast<uint8_t *>(__cvta_shared_to_generic(address));
+}
+
+/* Keeps a value in a register, which the compiler would otherwise work out again from slow special registers. */
+static __device__ __forceinline__ uint32_t kept(uint32_t value) {
+    return __shfl_sync(0xffffffff, value, threadIdx.x % 32);
 }
 
 /* sums += a * b, for a 16 x 16 and a 16 x 8 matrix of bf16 spread over the warp. For g = lane / 4 and t = lane % 4:
@@ -94,13 +99,13 @@ template <int PENDING> static __device__ __forceinline__ void await_copies() {
 /* A delivery brings runs of bytes to shared memory, and any thread of the block can wait for it. Its barrier is eight
  * bytes there. One whole warp prepares it, which a __syncthreads() publishes, and then starts and closes each delivery.
  * Hopper has an engine for this; on earlier chips the warp's lanes copy. */
-static __device__ __forceinline__ void prepare_deliveries(uint64_t *barrier) {
-    if (threadIdx.x % 32 == 0) {
+static __device__ __forceinline__ void prepare_deliveries(uint64_t *barriers, uint32_t count) {
+    if (threadIdx.x % 32 < count) {
+        uint32_t barrier = shared_address(barriers + threadIdx.x % 32);
 #if __CUDA_ARCH__ >= 900
-        asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier))
-                     : "memory");
+        asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(barrier) : "memory");
 #else
-        asm volatile("mbarrier.init.shared.b64 [%0], 32;" ::"r"(shared_address(barrier)) : "memory");
+        asm volatile("mbarrier.init.shared.b64 [%0], 32;" ::"r"(barrier) : "memory");
 #endif
     }
     __syncwarp();
@@ -147,6 +152,15 @@ static __device__ __forceinline__ void await_delivery(uint64_t *barrier, uint32_
                      : "=r"(done)
                      : "r"(shared_address(barrier)), "r"(parity)
                      : "memory");
+}
+
+/* Barriers from 1 to 15 for some whole warps, of which those that only report do not wait. `warps` counts them all. */
+static __device__ __forceinline__ void report_at(uint32_t barrier, uint32_t warps) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
+
+static __device__ __forceinline__ void await_reports(uint32_t barrier, uint32_t warps) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
 }
 
 /* A hint, by a whole warp, to bring bytes to the L2 cache. They are aligned as a delivery's. */

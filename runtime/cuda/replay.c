@@ -20,7 +20,8 @@ bool replay_start(replay_shelf *shelf, const gpu *device, replay_request batch, 
     *replayed = known->graph;
     if (*replayed) return cuda_ok(cudaGraphLaunch(known->graph, device->queue.stream), REPLAYING, err);
     shelf->current = known;
-    shelf->captures = cuda_ok(cudaStreamBeginCapture(device->queue.stream, cudaStreamCaptureModeThreadLocal), RECORDING, err);
+    shelf->captures =
+        cuda_ok(cudaStreamBeginCapture(device->queue.stream, cudaStreamCaptureModeThreadLocal), RECORDING, err);
     return shelf->captures;
 }
 

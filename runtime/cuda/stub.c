@@ -10,8 +10,7 @@ bool cuda_free_bytes(uint64_t *bytes, qerror *err) {
     return cuda_is_available(err);
 }
 
-backend *cuda_backend_open(const backend_config *config, qerror *err) {
-    (void)config;
+backend *cuda_backend_open(const backend_config *, qerror *err) {
     cuda_is_available(err);
     return NULL;
 }

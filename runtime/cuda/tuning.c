@@ -7,35 +7,43 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* `item` is "name=value", and ends after `length` characters. */
-static bool parse_item(cuda_tuning *tuning, const char *item, size_t length, qerror *err) {
+/* `item` is "name=value". */
+static bool parse_item(cuda_tuning *tuning, const char *item, qerror *err) {
     const struct {
         const char *name;
         uint32_t *value, max;
     } settings[] = {
-        {"ahead", &tuning->ahead, 99},{"early", &tuning->early, 1},{"slice_tiles", &tuning->slice_tiles, 1024},{"megabytes", &tuning->megabytes, UINT32_MAX},{"serial", &tuning->serial, 1},{"unrecorded", &tuning->unrecorded, 1},        {"stages", &tuning->stages, MAX_FUSED_STAGES},
-        {"panels", &tuning->panels, MAX_FUSED_PANELS},     {"slices", &tuning->slices, MAX_ATTENTION_SLICES},
-        {"blas_tokens", &tuning->blas_tokens, UINT32_MAX}, {"blas_rows", &tuning->blas_rows, MAX_MATRIX_SIDE},
+        {"ahead", &tuning->ahead, 99},
+        {"early", &tuning->early, 1},
+        {"slice_tiles", &tuning->slice_tiles, 1024},
+        {"megabytes", &tuning->megabytes, UINT32_MAX},
+        {"serial", &tuning->serial, 1},
+        {"unrecorded", &tuning->unrecorded, 1},
+        {"stages", &tuning->stages, MAX_FUSED_STAGES},
+        {"panels", &tuning->panels, MAX_FUSED_PANELS},
+        {"slices", &tuning->slices, MAX_ATTENTION_SLICES},
+        {"blas_tokens", &tuning->blas_tokens, UINT32_MAX},
+        {"blas_rows", &tuning->blas_rows, MAX_MATRIX_SIDE},
     };
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
         size_t name_length = strlen(settings[i].name);
         if (strncmp(item, settings[i].name, name_length) != 0 || item[name_length] != '=') continue;
         char *end;
         long long value = strtoll(item + name_length + 1, &end, 10);
-        if (end != item + length || value < 1 || value > settings[i].max)
+        if (*end || value < 1 || value > settings[i].max)
             return fail(err, "%s must be a number from 1 to %" PRIu32, settings[i].name, settings[i].max);
         *settings[i].value = (uint32_t)value;
         return true;
     }
-    return fail(err, "\"%.*s\" is not NAME=NUMBER with a name that docs/cuda.md lists", (int)length, item);
+    return fail(err, "\"%s\" is not NAME=NUMBER with a name that docs/cuda.md lists", item);
 }
 
 bool tuning_from_environment(cuda_tuning *tuning, qerror *err) {
     *tuning = (cuda_tuning){0};
-    for (const char *item = getenv(TUNING_VARIABLE); item && *item;) {
-        size_t length = strcspn(item, ",");
-        if (!parse_item(tuning, item, length, err)) return fail_in(err, TUNING_VARIABLE);
-        item += length + (item[length] == ',');
-    }
-    return true;
+    char *copy = must_format("%s", getenv(TUNING_VARIABLE) ? getenv(TUNING_VARIABLE) : ""), *rest;
+    bool ok = true;
+    for (char *item = strtok_r(copy, ",", &rest); ok && item; item = strtok_r(NULL, ",", &rest))
+        ok = parse_item(tuning, item, err) || fail_in(err, TUNING_VARIABLE);
+    free(copy);
+    return ok;
 }

@@ -11,8 +11,8 @@ enum { MAX_FUSED_STAGES = 8, MAX_FUSED_PANELS = 16, MAX_ATTENTION_SLICES = 64 };
 
 /* Zero leaves a choice to the back end. */
 typedef struct {
-    uint32_t stages;      /* the most in the fused kernel's ring */
-    uint32_t panels;      /* that one of its blocks multiplies */
+    uint32_t stages; /* the most in the fused kernel's ring */
+    uint32_t panels; /* that one of its blocks multiplies */
     uint32_t ahead, early;
     uint32_t slice_tiles; /* the least that a slice of the context has */
     uint32_t slices;      /* into which attention cuts the context */

@@ -24,7 +24,8 @@ static bool copy_pieces(upload *work, cudaStream_t stream, void *pinned, qerror 
     for (size_t at; !work->failed && (at = atomic_fetch_add(&work->next, PIECE_BYTES)) < memory->bytes;) {
         size_t bytes = MIN_OF(PIECE_BYTES, memory->bytes - at);
         uint64_t offset = work->weights->file_offset + at;
-        if (!qfile_check(work->weights->file, offset, bytes, err) || !cuda_ok(cudaStreamSynchronize(stream), COPYING, err))
+        if (!qfile_check(work->weights->file, offset, bytes, err) ||
+            !cuda_ok(cudaStreamSynchronize(stream), COPYING, err))
             return false;
         memcpy(pinned, qfile_data(work->weights->file, offset), bytes);
         uint8_t *to = (uint8_t *)memory->data + at;
@@ -71,15 +72,25 @@ bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, byte_r
     return !work.failed;
 }
 
+static const scale_reading READINGS[SCALE_KINDS] = {
+    [SCALES_BF16] = {4, 0, {0x1044, 0x3244}},
+    [SCALES_BF16_OFFSET] = {8, 4, {0x1044, 0x1044}, .offset_bits = 0xffff0000},
+    [SCALES_F32] = {8, 4, {0x3210, 0x3210}},
+    [SCALES_NESTED] = {2},
+    [SCALES_BF16_SHIFT] = {4, 0, {0x1044, 0x3244}, .shift_bits = SHIFTS - 1, LOWEST_SHIFT},
+};
+
 device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor, uint32_t slice) {
     device_matrix matrix = {
         .data = (const uint8_t *)weights->memory.data + (slice_offset(tensor, slice) - weights->file_offset),
         .layout = tensor->layout,
+        .reading = READINGS[tensor->layout.encoding.scales],
         .group_reciprocal = DIV_UP((uint64_t)1 << GROUP_RECIPROCAL_BITS, tensor->layout.group_blocks),
     };
     const encoding *stored = &tensor->layout.encoding;
     if (stored->codes == CODES_TABLE)
-        memcpy(matrix.layout.codebook, qfile_data(weights->file, slice_offset(tensor, slice)), sizeof(float[TABLE_ENTRIES]));
+        memcpy(matrix.layout.codebook, qfile_data(weights->file, slice_offset(tensor, slice)),
+               sizeof(float[TABLE_ENTRIES]));
     matrix.reach = stored->codes == CODES_UNIFORM ? ldexpf(1, (int)stored->bits - 1)
                                                   : largest_magnitude(matrix.layout.codebook, MAX_CODEBOOK_ENTRIES);
     return matrix;

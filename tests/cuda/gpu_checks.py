@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,26 +26,27 @@ BUNDLE = Path(__file__).resolve().parent
 TUNING_VARIABLE = "QPACK_CUDA_TUNING"
 
 MAX_KL_FLOAT, MAX_KL_QUANTIZED = 1e-4, 2e-3
-CHECKED_SCHEMES = ["none", "int4wo-128", "nf4", "int8wo"]
+CHECKED_SCHEMES = ["none", "int4wo-128", "nf4", "int8wo", "codebook"]
 ROUTES = {"cublas": ([], "blas_tokens=2"), "fused": ([], "blas_tokens=9999"), "steps": (["--step"], "")}
 
 MAIN_SCHEME = "int4wo-128"
 MAIN_SHAPE = "Llama-3.1-8B"  # is timed under the other schemes too
-OTHER_SCHEMES = ["nf4", "int8wo"]
+OTHER_SCHEMES = ["nf4", "int8wo", "codebook"]
 DEEP = 8192
 
-# A tuning, attention's position, and the sizes of batch that it bears on.
+# What the main shape is timed at besides.
+SETTINGS = {
+    f"at depth {DEEP}": ["--depth", DEEP],
+    f"at depth {DEEP} with an int8 cache": ["--depth", DEEP, "--kv-cache", "int8"],
+    "in a batch of 8": ["--batch-size", 8],
+}
+
+# As time_variants takes them: depth, sequences, tokens of each, and tuning.
 SWEEP = [
-    ("", 128, [1, 2, 8, 512]),
-    ("", DEEP, [1]),
-    *(
-        (f"warps={warps},stages={stages},panels={panels}", 128, [1, 8])
-        for panels in (1, 2)
-        for warps in (4, 8, 16)
-        for stages in (2, 4)
-    ),
-    *((f"slices={slices}", DEEP, [1]) for slices in (8, 32)),
-    *((f"blas_tokens={tokens}", 128, [16, 32, 64, 128]) for tokens in (1, 9999)),
+    *(f"100:1:1:{tuning}" for tuning in ("", "serial=1", "unrecorded=1", "serial=1,unrecorded=1", "stages=2")),
+    *(f"{DEEP}:1:1:{tuning}" for tuning in ("", "slices=8")),
+    *(f"100:1:{tokens}:" for tokens in (2, 8)),
+    *(f"0:1:{tokens}:blas_tokens={least}" for tokens in (32, 64, 128) for least in (1, 9999)),
 ]
 
 
@@ -124,18 +126,27 @@ class Run:
 
 
 def check_kernels(run):
-    for program in ("test_kernels", "test_models"):
-        run.check_program(program, BUNDLE / "bin" / program)
+    with ThreadPoolExecutor() as pool:
+        for program in ("test_kernels", "test_models", "test_pick"):
+            pool.submit(run.check_program, program, BUNDLE / "bin" / program)
 
 
 def check_under_sanitizer(run):
     """All at once, since these tools keep the host far busier than the device."""
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    tests = {
+        "fused": ["test_kernels", "fused*"],
+        "cublas": ["test_kernels", "cublas*"],
+        "attention": ["test_kernels", "attention*"],
+        "pick": ["test_pick"],
+        "steps": ["test_models", "*steps"],
+        "graphs": ["test_models", "graphs*"],
+    }
     with ThreadPoolExecutor(max_workers=32) as pool:
         for tool in ("memcheck", "racecheck", "initcheck", "synccheck"):
-            for tests in ("fused", "cublas", "attention", "embedding"):
-                command = [sanitizer, "--tool", tool, "--error-exitcode", "9", BUNDLE / "bin/test_kernels", f"{tests}*"]
-                pool.submit(run.check_program, f"{tool}-{tests}", *command)
+            for name, (program, *pattern) in tests.items():
+                command = [sanitizer, "--tool", tool, "--error-exitcode", "9", BUNDLE / "bin" / program, *pattern]
+                pool.submit(run.check_program, f"{tool}-{name}", *command)
 
 
 def mean_kl(truth, other):
@@ -160,7 +171,9 @@ def check_models(run):
         "eos_token_id": 1,
     }
     llama = {"hidden_size": 240, "intermediate_size": 328, "num_attention_heads": 6, "num_key_value_heads": 2}
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "head_dim": 40}
     families = {
+        "qwen3_moe": (transformers.Qwen3MoeConfig(**common, **llama, **experts), torch.bfloat16),
         "llama": (transformers.LlamaConfig(**common, **llama), torch.bfloat16),
         "gpt2": (transformers.GPT2Config(**common, n_embd=136, n_head=4), torch.float32),
     }
@@ -213,8 +226,47 @@ def time_models(run):
     for shape in run.options.shapes:
         for scheme, model in run.packed_shape(shape, [MAIN_SCHEME, *(OTHER_SCHEMES if shape == MAIN_SHAPE else [])]):
             bench(f"{shape} {scheme}", model, "--prefill", run.options.prefill)
-            if (shape, scheme) == (MAIN_SHAPE, MAIN_SCHEME):
-                bench(f"{shape} {scheme} at depth {DEEP}", model, "--prefill", 1, "--depth", DEEP)
+            if (shape, scheme) != (MAIN_SHAPE, MAIN_SCHEME):
+                continue
+            for setting, flags in SETTINGS.items():
+                bench(f"{shape} {scheme} {setting}", model, "--prefill", 0, *flags)
+            for tokens in (20, run.options.prefill):
+                time_start(run, f"{shape} {scheme} start with {tokens} tokens", model, tokens)
+            check_large_model(run, f"{shape} {scheme}", model)
+
+
+def generate(run, model, tokens, *flags, tuning=""):
+    prompt = ",".join(map(str, range(1, tokens + 1)))
+    return run.programs.json("qrun", model, "--tokens", prompt, *flags, env=run.environment(tuning))
+
+
+def time_start(run, name, model, tokens):
+    """A whole process that makes one token, its exit included."""
+    with run.answer(name) as fields:
+        times = []
+        for _ in range(3):
+            start = time.monotonic()
+            generate(run, model, tokens, "--device", "cuda", "-n", 1)
+            times.append(time.monotonic() - start)
+        fields["seconds"] = statistics.median(times)
+
+
+def check_large_model(run, name, model):
+    """Only at this size do kernels overlap as they do in use."""
+    tokens = list(range(1, 13))
+    with run.answer(f"{name} against the CPU") as fields:
+        truth = run.programs.logits(model, tokens, "--device", "cpu", "--exact", env=run.environment())
+        for route, (flags, tuning) in (ROUTES | {"split": (["--step"], "megabytes=3500")}).items():
+            got = run.programs.logits(model, tokens, "--device", "cuda", *flags, env=run.environment(tuning))
+            fields[route] = mean_kl(truth, got)
+        if not max(fields.values()) < MAX_KL_QUANTIZED:
+            raise ValueError("the logits are too far from the CPU's")
+    with run.answer(f"{name} repeats under one seed") as fields:
+        flags = ["--device", "cuda", "-n", 600, "--seed", 7, "--temperature", 0.8, "--top-k", 50, "--top-p", 0.9]
+        texts = [generate(run, model, 20, *flags, tuning=tuning)["tokens"] for tuning in ("", "", "serial=1")]
+        fields.update(tokens=len(texts[0]), different=len(set(texts[0])))
+        if texts.count(texts[0]) < len(texts):
+            raise ValueError("the texts differ")
 
 
 def time_peers(run):
@@ -223,7 +275,7 @@ def time_peers(run):
     device, device_name = torch_device()
     for measure in (torch_peers.Decoder.matrices_tok_s, torch_peers.Decoder.compiled_tok_s):
         for kind in ("int4", "bf16"):
-            for shape in run.options.shapes:
+            for shape in run.options.shapes[: None if kind == "int4" else 1]:
                 with run.answer(f"{shape} {kind} {measure.__name__.removesuffix('_tok_s')}") as fields:
                     fields.update(device=device_name, tok_s=measure(torch_peers.Decoder(SHAPES[shape], kind, device)))
 
@@ -231,11 +283,10 @@ def time_peers(run):
 def sweep_variants(run):
     shapes = run.options.shapes
     shape = MAIN_SHAPE if MAIN_SHAPE in shapes else shapes[0]
-    for scheme, model in list(run.packed_shape(shape, [MAIN_SCHEME, *OTHER_SCHEMES])):
-        for tuning, depth, sizes in SWEEP if scheme == MAIN_SCHEME else SWEEP[:1]:
-            with run.answer(f"{shape} {scheme} {tuning or 'untuned'} at depth {depth}") as fields:
-                times = run.programs.run("time_operations", model, depth, *sizes, env=run.environment(tuning))
-                fields.update(json.loads(times))
+    for _, model in list(run.packed_shape(shape, [MAIN_SCHEME])):
+        for line in run.programs.run("time_variants", model, *SWEEP, env=run.environment()).splitlines():
+            times = json.loads(line)
+            run.record(f"{shape} {times.pop('variant')}", True, **times)
 
 
 # In the order in which they run, each with its share of the time. What one leaves goes to those after it.

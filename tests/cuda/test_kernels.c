@@ -119,7 +119,8 @@ static void check_weights_come_back(encoding stored, float size, double precisio
 }
 
 /* The shared checks allow for 8-bit inputs, under which a wrong low bit or a lost second term could hide. Here the
- * bounds are two bf16 terms and one f16, which is also what a table's entries and a rotated input become, at sizes that f16 cannot hold. */
+ * bounds are two bf16 terms and one f16, which is also what a table's entries and a rotated input become, at sizes that
+ * f16 cannot hold. */
 TEST(weights_keep_their_precision_at_any_size_of_input) {
     for (size_t e = 0; sample_encodings[e].bits; e++) {
         encoding stored = sample_encodings[e];
@@ -171,14 +172,16 @@ TEST(attention_takes_empty_slices_and_the_largest_tiles) {
 TEST(attention_merges_slices_of_every_cache) {
     for (cache_kind cache = 0; cache < CACHE_KINDS; cache++) {
         use_variant(cache % 2 ? REVERSED : FORWARD, "slices=3,slice_tiles=1");
-        check_attention(cuda_backend_open, &(attention_case){2, 1, 72, 0, cache, .batches = {{0, 128}, {128, 1}, {129, 40}, {169, 1}},
-                                                             .sequences = 2, .window = cache == CACHE_F32 ? 150 : 0});
+        check_attention(cuda_backend_open,
+                        &(attention_case){2, 1, 72, 0, cache, .batches = {{0, 128}, {128, 1}, {129, 40}, {169, 1}},
+                                          .sequences = 2, .window = cache == CACHE_F32 ? 150 : 0});
     }
 }
 
 TEST(attention_takes_many_sequences) {
     use_variant(FORWARD, "");
-    check_attention(cuda_backend_open, &(attention_case){1, 1, 8, 4, CACHE_F16, .batches = {{0, 2}, {2, 1}}, .sequences = MAX_JOB_SEQUENCES + 1});
+    check_attention(cuda_backend_open, &(attention_case){1, 1, 8, 4, CACHE_F16, .batches = {{0, 2}, {2, 1}},
+                                                         .sequences = MAX_JOB_SEQUENCES + 1});
 }
 
 TEST(embedding_takes_every_encoding) {

@@ -39,7 +39,8 @@ static float *steps_under(const char *tuning, const char *path, uint32_t prefill
 }
 
 static void check_same_bits(const char *path, uint32_t prefill, uint32_t count) {
-    float *plain = steps_under("serial=1,unrecorded=1", path, prefill, count), *fast = steps_under("", path, prefill, count);
+    float *plain = steps_under("serial=1,unrecorded=1", path, prefill, count),
+          *fast = steps_under("", path, prefill, count);
     assert_memory_equal(plain, fast, count * sizeof(float[TINY_VOCABULARY]));
 #ifdef CUDA_STANDIN
     assert_true(standin_seen.replays > 0);
@@ -64,7 +65,8 @@ TEST(damage_is_an_error) {
     check_damage_is_an_error(cuda_backend_open);
 }
 
-int main(void) {
+/* An argument, such as "*steps", chooses among the tests. */
+int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(long_prompts_and_then_steps),
         cmocka_unit_test(short_prompts_and_then_steps),
@@ -76,5 +78,6 @@ int main(void) {
         cmocka_unit_test(a_model_runs_with_some_layers_on_the_gpu),
         cmocka_unit_test(damage_is_an_error),
     };
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -26,8 +26,10 @@ static void rig_open(rig *self, uint64_t seed) {
         self->logits[random_below(&random, CHOICES)] = random_normal(&random);
     use_variant(seed % 2 ? REVERSED : FORWARD, "");
     self->file = random_matrices(scratch_path("unused.qm"), &(matrix_request){sample_encodings[0], 1, 1}, 1);
-    assert_ok(self->cuda = cuda_backend_open(&(backend_config){self->file, &shape, .context = 1}, &err));
-    assert_ok(self->uploaded = self->cuda->ops->alloc(self->cuda, VOCABULARY, &err));
+    self->cuda = cuda_backend_open(&(backend_config){self->file, &shape, .context = 1}, &err);
+    assert_ok(self->cuda);
+    self->uploaded = self->cuda->ops->alloc(self->cuda, VOCABULARY, &err);
+    assert_ok(self->uploaded);
 }
 
 static void rig_close(rig *self) {
@@ -52,7 +54,8 @@ static const int32_t *pick_on_device(rig *self, token_draw draw, uint32_t count)
 
 TEST(tokens_come_as_often_as_on_the_host) {
     static const sampling cases[] = {
-        {0.8, 5, 1, 0, 1}, {1, 0, 0.6, 0, 1}, {1.5, 7, 0.8, 0, 1.7}, {1, 0, 1, 0.3, 1}, {0.7, 3000, 0, 0, 1}, {0, 0, 1, 0, 9},
+        {0.8, 5, 1, 0, 1}, {1, 0, 0.6, 0, 1},    {1.5, 7, 0.8, 0, 1.7},
+        {1, 0, 1, 0.3, 1}, {0.7, 3000, 0, 0, 1}, {0, 0, 1, 0, 9},
     };
     for (size_t c = 0; c < COUNT_OF(cases); c++) {
         rig device;
@@ -65,7 +68,8 @@ TEST(tokens_come_as_often_as_on_the_host) {
         double expected[VOCABULARY] = {}, got[VOCABULARY] = {};
         for (size_t i = 0; i < HOST_DRAWS; i++)
             expected[sampler_pick(&host, device.logits, history, COUNT_OF(history))] += 1.0 / HOST_DRAWS;
-        const int32_t *tokens = pick_on_device(&device, sampler_next_draw(&host, NULL, history, COUNT_OF(history)), DRAWS);
+        const int32_t *tokens =
+            pick_on_device(&device, sampler_next_draw(&host, NULL, history, COUNT_OF(history)), DRAWS);
         for (size_t i = 0; i < DRAWS; i++)
             got[tokens[i]] += 1.0 / DRAWS;
         for (size_t id = 0; id < VOCABULARY; id++)

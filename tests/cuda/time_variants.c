@@ -23,7 +23,8 @@ typedef struct {
 static bool run_step(session *run, variant shape, const int32_t *tokens, const pick_request *picks, qerror *err) {
     int32_t picked[MAX_SEQUENCES];
     session_rewind(run, shape.depth);
-    return (shape.sequences > 1 ? session_step(run, tokens, NULL, err) : session_feed(run, tokens, shape.tokens, 1, NULL, err)) &&
+    return (shape.sequences > 1 ? session_step(run, tokens, NULL, err)
+                                : session_feed(run, tokens, shape.tokens, 1, NULL, err)) &&
            session_pick(run, picks, shape.sequences, picked, err);
 }
 
@@ -60,7 +61,8 @@ static bool read_number(const char **text, uint32_t least, uint32_t most, uint32
 static bool time_variant(const model *source, const char *text, qerror *err) {
     variant shape;
     const char *tuning = text;
-    if (!read_number(&tuning, 0, MAX_TOKENS, &shape.depth) || !read_number(&tuning, 1, MAX_SEQUENCES, &shape.sequences) ||
+    if (!read_number(&tuning, 0, MAX_TOKENS, &shape.depth) ||
+        !read_number(&tuning, 1, MAX_SEQUENCES, &shape.sequences) ||
         !read_number(&tuning, 1, shape.sequences > 1 ? 1 : MAX_TOKENS, &shape.tokens))
         return fail(err, "\"%s\" is not DEPTH:SEQUENCES:TOKENS:TUNING", text);
     setenv(TUNING_VARIABLE, tuning, 1);
@@ -68,7 +70,9 @@ static bool time_variant(const model *source, const char *text, qerror *err) {
     double seconds;
     bool ok = run && time_steps(run, shape, &seconds, err);
     session_close(run);
-    if (ok) printf("{\"variant\": \"%s\", \"microseconds\": %.1f, \"tok_s\": %.0f}\n", text, seconds * 1e6, shape.sequences * shape.tokens / seconds);
+    if (ok)
+        printf("{\"variant\": \"%s\", \"microseconds\": %.1f, \"tok_s\": %.0f}\n", text, seconds * 1e6,
+               shape.sequences * shape.tokens / seconds);
     fflush(stdout);
     return ok;
 }

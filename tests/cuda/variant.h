@@ -8,12 +8,10 @@
 /* Of the stand-in's threads. A GPU has no such choice. */
 typedef enum { FORWARD, REVERSED } thread_order;
 
-static inline void use_variant(thread_order order, const char *tuning) {
+static inline void use_variant([[maybe_unused]] thread_order order, const char *tuning) {
 #ifdef CUDA_STANDIN
     standin_reset();
     standin_settings.reversed = order == REVERSED;
-#else
-    (void)order;
 #endif
     assert_int_equal(setenv(TUNING_VARIABLE, tuning, 1), 0);
 }

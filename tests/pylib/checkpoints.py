@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -75,8 +77,8 @@ def tensor_shapes(config):
     return shapes
 
 
-def random_tensors(shapes):
-    """Yields each name with its bf16 bits. Drawing billions of numbers is slow, so matrices are cut from one pool."""
+def random_runs(shapes):
+    """Yields each name with bf16 bits to repeat. Drawing billions of numbers is slow, so they are cut from one pool."""
     random = np.random.default_rng(0)
     size = min(POOL_WEIGHTS, max(map(math.prod, shapes.values())) + 43)
     pool = ((0.02 * random.standard_normal(size, np.float32)).view(np.uint32) >> 16).astype(np.uint16)
@@ -86,7 +88,11 @@ def random_tensors(shapes):
             yield name, np.full(shape, 0x3F80, np.uint16)  # ones
         else:
             start = random.integers(size)
-            yield name, np.resize(twice[start : start + min(size, math.prod(shape))], shape)
+            yield name, twice[start : start + min(size, math.prod(shape))]
+
+
+def random_tensors(shapes):
+    return ((name, np.resize(run, shapes[name])) for name, run in random_runs(shapes))
 
 
 def write_header(folder, config, shapes):
@@ -107,9 +113,17 @@ def write_header(folder, config, shapes):
 
 def write_random_checkpoint(folder, config, shapes=None):
     folder, shapes = Path(folder), shapes or tensor_shapes(config)
-    start = write_header(folder, config, shapes)
-    with open(folder / "model.safetensors", "r+b") as out:
-        out.seek(start)
-        for _, bits in random_tensors(shapes):
-            bits.tofile(out)
+    start, pieces = write_header(folder, config, shapes), []
+    for name, run in random_runs(shapes):
+        count = math.prod(shapes[name])
+        pieces += [(start + 2 * done, run[: count - done]) for done in range(0, count, run.size)]
+        start += 2 * count
+    weights = np.memmap(folder / "model.safetensors", mode="r+")  # write() would take the file's lock
+
+    def write(piece):
+        at, bits = piece
+        weights[at : at + bits.nbytes] = bits.view(np.uint8)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(write, pieces))
     return folder

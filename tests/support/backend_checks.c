@@ -31,7 +31,8 @@ static void rig_open(rig *both, backend_opener *open, const matrix_request *matr
     qerror err;
     both->file = random_matrices(scratch_path("matrices.qm"), matrices, count);
     backend_config config = {both->file, &both->shape, both->shape.context, .cache = cache};
-    assert_ok(both->tested = open(&config, &err));
+    both->tested = open(&config, &err);
+    assert_ok(both->tested);
     both->reference = reference_backend_open(&config, &err);
 }
 

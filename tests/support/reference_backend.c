@@ -15,13 +15,11 @@ typedef struct {
     float *cache; /* [layers, context, a row of queries, keys and values] */
 } reference;
 
-static float *alloc(backend *base, size_t count, qerror *err) {
-    (void)err;
+static float *alloc(backend *base, size_t count, qerror *) {
     return arena_alloc(&((reference *)base)->memory, count, sizeof(float));
 }
 
-static void copy(backend *base, float *to, const float *from, size_t count) {
-    (void)base;
+static void copy(backend *, float *to, const float *from, size_t count) {
     memcpy(to, from, count * sizeof *to);
 }
 
@@ -220,8 +218,7 @@ static void copy_cache(backend *base, uint32_t to, uint32_t from, uint32_t posit
     copy(base, cache_of(self, to), cache_of(self, from), (size_t)positions * decoder_qkv_width(self->config.shape));
 }
 
-static bool finish(backend *base, qerror *err) {
-    (void)base, (void)err;
+static bool finish(backend *, qerror *) {
     return true;
 }
 

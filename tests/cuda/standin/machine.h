@@ -1,7 +1,6 @@
 /* The machine that the stand-in pretends to be, which tests may change between calls, and what it has seen. */
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 
 #ifdef __cplusplus

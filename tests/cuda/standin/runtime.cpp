@@ -49,7 +49,8 @@ void standin_reset() {
 namespace standin {
 namespace {
 
-constexpr size_t ALLOCATION_ALIGNMENT = 256, SHARED_BYTES_UNASKED = 48 << 10, MAX_ARGUMENT_BYTES = 4096, RESERVED_SHARED_BYTES = 1024;
+constexpr size_t ALLOCATION_ALIGNMENT = 256, SHARED_BYTES_UNASKED = 48 << 10, MAX_ARGUMENT_BYTES = 4096,
+                 RESERVED_SHARED_BYTES = 1024;
 constexpr uint32_t MAX_BLOCK_THREADS = 1024, MAX_GRID_HEIGHT = 65535;
 
 using allocations = std::map<const void *, size_t>;
@@ -196,7 +197,8 @@ cudaError_t launch(const cudaLaunchConfig_t &config, const kernel_call &call) {
     size_t allowance = shared_allowances.emplace(call.kernel, SHARED_BYTES_UNASKED).first->second;
     if (config.dynamicSmemBytes > allowance || call.argument_bytes > MAX_ARGUMENT_BYTES) return cudaErrorInvalidValue;
     if (CUgraph_st *graph = config.stream->capture) {
-        graph->nodes.push_back({config, call, copy_of(call.argument, call.argument_bytes), copy_of(call.without_padding, call.argument_bytes)});
+        graph->nodes.push_back({config, call, copy_of(call.argument, call.argument_bytes),
+                                copy_of(call.without_padding, call.argument_bytes)});
         return cudaSuccess;
     }
     drain(config.stream);
@@ -233,8 +235,10 @@ cudaError_t cudaGetDeviceCount(int *count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     if (device < 0 || device >= standin_settings.devices) return cudaErrorInvalidValue;
-    *properties = {"host stand-in (no GPU)", standin_settings.major, standin_settings.minor,
-                   standin_settings.multiprocessors, standin_settings.shared_bytes, standin_settings.shared_bytes + RESERVED_SHARED_BYTES, RESERVED_SHARED_BYTES};
+    *properties = {"host stand-in (no GPU)",      standin_settings.major,
+                   standin_settings.minor,        standin_settings.multiprocessors,
+                   standin_settings.shared_bytes, standin_settings.shared_bytes + RESERVED_SHARED_BYTES,
+                   RESERVED_SHARED_BYTES};
     return cudaSuccess;
 }
 
@@ -287,7 +291,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
     if (!device_works()) return cudaErrorLaunchFailure;
     if (!drain(stream)) return cudaErrorInvalidResourceHandle;
     for (const CUgraph_st::node &node : ready->nodes)
-        run_kernel(node.config, {node.call.kernel, node.call.invoke, node.argument.data(), node.without_padding.data(), node.argument.size()});
+        run_kernel(node.config, {node.call.kernel, node.call.invoke, node.argument.data(), node.without_padding.data(),
+                                 node.argument.size()});
     standin_seen.replays++;
     return cudaSuccess;
 }

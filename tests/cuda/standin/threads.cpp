@@ -15,11 +15,11 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace standin {
 namespace {
 
-constexpr uint32_t LANES = 32, MAX_THREADS = 1024;
+constexpr uint32_t LANES = 32, MAX_THREADS = 1024, NAMED_BARRIERS = 16;
 constexpr size_t COPY_BYTES = 16;
 constexpr int NAN_BYTE = 0xff;
 
-enum class stop { FINISHED, BLOCK_BARRIER, WARP_BARRIER, SHUFFLE, MMA_BF16, MMA_F16 };
+enum class stop { FINISHED, BLOCK_BARRIER, WAITING, WARP_BARRIER, SHUFFLE, MMA_BF16, MMA_F16 };
 
 struct pending_copy {
     void *to;
@@ -52,7 +52,8 @@ const kernel_call *current_call;
 uint8_t *shared;
 size_t shared_bytes;
 std::map<const uint64_t *, delivery> deliveries;
-bool awaited_predecessor;
+uint32_t reports[NAMED_BARRIERS]; /* threads that have reported at each */
+bool awaited_predecessor, progressed;
 
 void stop_at(stop reason, int line) {
     current->reason = reason;
@@ -119,7 +120,7 @@ void mma(thread *warp) {
     }
 }
 
-/* Until the warp has finished or waits for the block. */
+/* Until the warp has finished or waits for other warps. */
 void run_warp(uint32_t first_thread) {
     thread *warp = threads + first_thread;
     do {
@@ -133,15 +134,29 @@ void run_warp(uint32_t first_thread) {
             if (!stopped_together(warp[lane], warp[0])) fault("the lanes of a warp do not all reach the same exchange");
         if (warp->reason == stop::SHUFFLE) exchange(warp);
         if (warp->reason == stop::MMA_BF16 || warp->reason == stop::MMA_F16) mma(warp);
-    } while (warp->reason != stop::FINISHED && warp->reason != stop::BLOCK_BARRIER);
+        progressed |= warp->reason != stop::WAITING;
+    } while (warp->reason > stop::WAITING);
+}
+
+/* Until all have finished or wait for the block. */
+void run_warps(uint32_t warps) {
+    bool waiting = true;
+    for (bool first_round = true; waiting; first_round = false) {
+        waiting = progressed = false;
+        for (uint32_t i = 0; i < warps; i++) {
+            uint32_t first_thread = in_order(i, warps) * LANES;
+            if (first_round || threads[first_thread].reason == stop::WAITING) run_warp(first_thread);
+            waiting |= threads[first_thread].reason == stop::WAITING;
+        }
+        if (!progressed) fault("warps wait for something that will never happen");
+    }
 }
 
 void run_block() {
     uint32_t warps = blockDim.x / LANES;
     if (shared) memset(shared, NAN_BYTE, shared_bytes);
     do {
-        for (uint32_t i = 0; i < warps; i++)
-            run_warp(in_order(i, warps) * LANES);
+        run_warps(warps);
         for (uint32_t warp = 1; warp < warps; warp++)
             if (!stopped_together(threads[warp * LANES], threads[0]))
                 fault("the warps of a block do not all reach the same barrier");
@@ -149,6 +164,8 @@ void run_block() {
     for (const auto &[barrier, last] : deliveries)
         if (!last.copies.empty()) fault("a block ended with a delivery in flight");
     deliveries.clear();
+    for (uint32_t reported : reports)
+        if (reported) fault("a block ended with a report that nobody had waited for");
 }
 
 void stop_at_mma(stop kind, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line) {
@@ -257,9 +274,11 @@ void await_copy_groups(size_t pending) {
     copies.erase(copies.begin(), copy);
 }
 
-void prepare_deliveries(uint64_t *barrier, int line) {
-    *barrier = 0;
-    deliveries[barrier] = {};
+void prepare_deliveries(uint64_t *barriers, uint32_t count, int line) {
+    for (uint32_t i = 0; i < count; i++) {
+        barriers[i] = 0;
+        deliveries[barriers + i] = {};
+    }
     stop_at(stop::WARP_BARRIER, line);
 }
 
@@ -270,17 +289,31 @@ void deliver_bytes(uint64_t *barrier, uint8_t *to, const uint8_t *from, uint32_t
 }
 
 void close_delivery(uint64_t *barrier) {
-    if (is_first_lane()) delivery_at(barrier).closed = true;
+    if (is_first_lane()) delivery_at(barrier).closed = progressed = true;
 }
 
 /* The first thread to wait makes the bytes arrive. */
 void await_delivery(uint64_t *barrier, uint32_t parity) {
     delivery &awaited = delivery_at(barrier);
+    while (awaited.completed % 2 == parity && !awaited.closed)
+        stop_at(stop::WAITING, __LINE__);
     if (awaited.completed % 2 != parity) return;
-    if (!awaited.closed) fault("only waits for a delivery that was closed before a barrier are implemented");
     for (const pending_copy &copy : awaited.copies)
         memcpy(copy.to, copy.from, copy.bytes);
     awaited = {{}, awaited.completed + 1, false};
+}
+
+void report_at(uint32_t barrier, uint32_t warps) {
+    stop_at(stop::WARP_BARRIER, __LINE__);
+    if (++reports[barrier] > (warps - 1) * LANES) fault("a warp reported twice at one barrier");
+}
+
+/* Only for one waiting warp. */
+void await_reports(uint32_t barrier, uint32_t warps) {
+    while (reports[barrier] < (warps - 1) * LANES)
+        stop_at(stop::WAITING, __LINE__);
+    stop_at(stop::WARP_BARRIER, __LINE__);
+    reports[barrier] = 0;
 }
 
 void prefetch_bytes(const uint8_t *from, uint32_t bytes) {

@@ -9,8 +9,12 @@ inline uint32_t shared_address(const void *pointer) {
     return (uint32_t)(static_cast<const uint8_t *>(pointer) - shared_memory());
 }
 
-inline uint32_t shared_word(uint32_t address) {
-    return *reinterpret_cast<const uint32_t *>(shared_memory() + address);
+inline uint8_t *shared_at(uint32_t address) {
+    return shared_memory() + address;
+}
+
+inline uint32_t kept(uint32_t value) {
+    return value;
 }
 
 void mma_f16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line = __builtin_LINE());
@@ -46,10 +50,12 @@ template <int PENDING> void await_copies() {
     await_copy_groups(PENDING);
 }
 
-void prepare_deliveries(uint64_t *barrier, int line = __builtin_LINE());
+void prepare_deliveries(uint64_t *barriers, uint32_t count, int line = __builtin_LINE());
 void deliver_bytes(uint64_t *barrier, uint8_t *to, const uint8_t *from, uint32_t bytes);
 void close_delivery(uint64_t *barrier);
 void await_delivery(uint64_t *barrier, uint32_t parity);
+void report_at(uint32_t barrier, uint32_t warps);
+void await_reports(uint32_t barrier, uint32_t warps);
 void prefetch_bytes(const uint8_t *from, uint32_t bytes);
 
 inline void admit_successor() {
