@@ -30,12 +30,15 @@ static cudaError_t launch(const cuda_queue *queue, void (*kernel)(Job), launch_s
             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)queue->shared_bytes);
         if (status != cudaSuccess) return status;
     }
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    /* Kernels can share a multiprocessor only if the first has left room in its division of shared memory and L1. */
+    cudaLaunchAttribute overlap[2] = {};
+    overlap[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap[0].val.programmaticStreamSerializationAllowed = 1;
+    overlap[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    overlap[1].val.sharedMemCarveout = 100;
     cudaLaunchConfig_t config = {};
-    config.attrs = &overlap;
-    config.numAttrs = queue->overlaps;
+    config.attrs = overlap;
+    config.numAttrs = queue->overlaps ? COUNT_OF(overlap) : 0;
     config.gridDim = shape.blocks;
     config.blockDim = dim3(shape.warps * LANES);
     config.dynamicSmemBytes = shape.shared_bytes;

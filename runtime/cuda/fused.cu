@@ -243,6 +243,7 @@ template <typename Step> struct single_token {
             if (in.gain) copy_word_async(&own.touched[1][lane_index()], in.gain + next);
         }
         commit_copies();
+        __syncwarp();
         narrow_step<Step>(in, raw, moments, step, own.narrowed);
         __syncwarp();
         return own.narrowed;

@@ -5,7 +5,8 @@
 
 enum { WIDTH = 32, TOKENS = 3 };
 
-static const decoder_shape SHAPE = {.layers = 1, .heads = 2, .kv_heads = 1, .head_size = 8, .rope_pairs = 4};
+static const decoder_shape SHAPE = {
+    .layers = 1, .vocabulary = WIDTH, .heads = 2, .kv_heads = 1, .head_size = 8, .rope_pairs = 4};
 
 static qfile *matrix_file(uint32_t rows, uint32_t columns) {
     matrix_request request = {encoding_of_floats(CODES_F32), rows, columns};
@@ -16,7 +17,7 @@ static backend *open_on(const qfile *file, qerror *err) {
     return cuda_backend_open(&(backend_config){file, &SHAPE, MAX_CONTEXT, .cache = CACHE_F32}, err);
 }
 
-/* Every operation, by both routes if the tuning sends TOKENS to cuBLAS. */
+/* Every operation, by both routes if the tuning sends TOKENS to cuBLAS. Then steps: plain, recorded and replayed. */
 static bool run_operations(backend *cuda, const qfile *file, uint32_t position, qerror *err) {
     const backend_ops *ops = cuda->ops;
     float *a = ops->alloc(cuda, TOKENS * WIDTH, err), *b = a ? ops->alloc(cuda, TOKENS * WIDTH, err) : NULL;
@@ -29,6 +30,14 @@ static bool run_operations(backend *cuda, const qfile *file, uint32_t position, 
     ops->attend(cuda, &(attention_form){.rope = NO_ROPE}, 0, b, a);
     ops->project(cuda, &what, a, b, 1);
     ops->download(cuda, result, b, WIDTH);
+    for (uint32_t step = 0; step < 3; step++) {
+        ops->begin(cuda, &(token_batch){(const int32_t[]){0}, 1, position + TOKENS + step, 1});
+        if (ops->replay(cuda, 0)) continue;
+        ops->project(cuda, &what, a, b, 1);
+        ops->attend(cuda, &(attention_form){.rope = NO_ROPE}, 0, b, a);
+        ops->end_pass(cuda);
+    }
+    ops->pick(cuda, &(token_draw){b, .choices = WIDTH, .gaps = (const int32_t[]){0}, .gap_count = 1}, 1);
     return ops->finish(cuda, err);
 }
 
@@ -88,7 +97,17 @@ TEST(a_crash_in_any_call_is_an_error_and_leaks_nothing) {
         if (cuda) cuda->ops->destroy(cuda);
         assert_int_equal(standin_seen.resources, 0);
     }
-    assert_true(standin_seen.products > 0 && call > (long)standin_seen.launches);
+    assert_true(standin_seen.products > 0 && standin_seen.replays == 2 && call > (long)standin_seen.launches);
+    qfile_close(file);
+}
+
+/* The stand-in would report the old cache's use. */
+TEST(a_graph_does_not_outlive_its_cache) {
+    qerror err;
+    use_variant(FORWARD, "");
+    qfile *file = matrix_file(WIDTH, WIDTH);
+    assert_ok(open_and_run(file, 256 - TOKENS - 2, &err));
+    assert_int_equal(standin_seen.replays, 1);
     qfile_close(file);
 }
 
@@ -110,6 +129,7 @@ TEST(long_prompts_work_without_cublas) {
 /* Several pieces for each reader, the last one short; and the launchers' choices for a device of an H100's size. */
 TEST(a_large_matrix_arrives_whole_on_a_large_device) {
     use_variant(FORWARD, "");
+    standin_settings.major = 9;
     standin_settings.multiprocessors = 132;
     standin_settings.shared_bytes = 227 << 10;
     check_projection(cuda_backend_open, &(projection_case){{encoding_of_floats(CODES_F32)}, {830}, 4096, .tokens = 1});
@@ -136,6 +156,7 @@ int main(void) {
         cmocka_unit_test(says_why_a_machine_is_unfit),
         cmocka_unit_test(too_little_memory_is_an_error_with_both_numbers),
         cmocka_unit_test(a_crash_in_any_call_is_an_error_and_leaks_nothing),
+        cmocka_unit_test(a_graph_does_not_outlive_its_cache),
         cmocka_unit_test(long_prompts_work_without_cublas),
         cmocka_unit_test(a_large_matrix_arrives_whole_on_a_large_device),
         cmocka_unit_test(a_wrong_tuning_is_an_error),

@@ -1,4 +1,5 @@
 /* The importer and the forward pass against logits recorded from transformers, and what a session refuses. */
+#include "runtime/placement.h"
 #include "tests/support/check.h"
 #include "tests/support/model_checks.h"
 #include "tests/support/reference_backend.h"
@@ -116,9 +117,46 @@ TEST(a_session_refuses_what_it_cannot_compute) {
         assert_fails(session_feed(run, (int32_t[]){1, 2, 3, 4}, 4, 1, logits, &err),
                      "4 tokens do not fit the context of 3");
         if (cache == CACHE_F16) assert_fails(session_feed(run, (int32_t[]){1, 2}, 2, 1, logits, &err), "not finite");
-        if (cache != CACHE_F16) assert_ok(session_feed(run, (int32_t[]){1, 2}, 2, 1, logits, &err));
+        sampler greedy = sampler_make(&(sampling){.repeat_penalty = 1}, TINY_VOCABULARY, 0);
+        int32_t token;
+        bool picked = session_feed(run, (int32_t[]){1, 2}, 2, 1, NULL, &err) &&
+                      session_pick(run, &(pick_request){.sampler = &greedy}, 1, &token, &err);
+        if (cache == CACHE_F16) assert_fails(picked, "not finite");
+        session_rewind(run, 0);
+        if (cache != CACHE_F16) {
+            assert_ok(picked && session_feed(run, (int32_t[]){1, 2}, 2, 1, logits, &err));
+            assert_int_equal(token, best_token(logits, TINY_VOCABULARY));
+        }
+        sampler_free(&greedy);
         session_close(run);
     }
+    model_close(&packed);
+}
+
+/* The least memory in which so many layers fit. */
+static uint64_t least_room(const model *packed, uint32_t layers, uint64_t positions) {
+    uint64_t too_little = 0, enough = UINT32_MAX;
+    while (too_little + 1 < enough) {
+        uint64_t bytes = (too_little + enough) / 2;
+        bool fits = placement_fitting_layers(packed, (device_room){bytes, positions, CACHE_F32}) >= layers;
+        *(fits ? &enough : &too_little) = bytes;
+    }
+    return enough;
+}
+
+TEST(each_further_layer_needs_room_for_its_weights_and_its_cache) {
+    enum { POSITIONS = 1000 };
+    qerror err;
+    model packed;
+    assert_ok(model_open(&packed, pack_tiny(TINY_LLAMA, "{}"), &err));
+    const decoder_shape *shape = &packed.network.shape;
+    uint64_t layer = qfile_find_tensor(packed.file, "model.layers.1.mlp.down_proj.weight")->offset -
+                     qfile_find_tensor(packed.file, "model.layers.0.mlp.down_proj.weight")->offset;
+    uint64_t cache = sizeof(float[2][POSITIONS]) * shape->kv_heads * shape->head_size;
+    uint64_t both = least_room(&packed, 2, POSITIONS);
+    assert_int_equal(both - least_room(&packed, 1, POSITIONS), layer + cache);
+    assert_false(placement_fits_model(&packed, (device_room){both, POSITIONS, CACHE_F32}));
+    assert_true(placement_fits_model(&packed, (device_room){both + qfile_bytes(packed.file), POSITIONS, CACHE_F32}));
     model_close(&packed);
 }
 
@@ -131,6 +169,7 @@ int main(void) {
         cmocka_unit_test(scoring_only_the_last_tokens_gives_their_logits),
         cmocka_unit_test(only_the_middle_of_a_prompt_is_coarse),
         cmocka_unit_test(a_session_refuses_what_it_cannot_compute),
+        cmocka_unit_test(each_further_layer_needs_room_for_its_weights_and_its_cache),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -114,12 +114,16 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
     return pick(0) | pick(1) | pick(2) | pick(3);
 }
 
-enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+enum cudaLaunchAttributeID {
+    cudaLaunchAttributeProgrammaticStreamSerialization,
+    cudaLaunchAttributePreferredSharedMemoryCarveout
+};
 
 struct cudaLaunchAttribute {
     cudaLaunchAttributeID id;
     struct {
         int programmaticStreamSerializationAllowed;
+        unsigned sharedMemCarveout;
     } val;
 };
 
