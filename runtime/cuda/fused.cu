@@ -4,45 +4,8 @@
  * its panels. Eight workers each keep one step of the chunk's inputs in registers, and multiply it by each panel.
  * A ninth warp, the carrier, streams the weights through a ring in shared memory, which it fills before the previous
  * kernel has ended. It also adds up the workers' results, in an order that depends on neither the grid nor the batch.
- *
- * A single token's inputs are narrowed by every block for itself. Those of several would take too long, and get a small
- * kernel of their own first. */
-#include "runtime/cuda/fused_step.cuh"
-#include "runtime/cuda/projection.cuh"
-
-#include <algorithm>
-
-constexpr uint32_t WORKERS = 8, CARRIER = WORKERS, NARROWING_WARPS = 4;
-
-struct fused_plan {
-    projection_job job;
-    uint32_t tokens;       /* the most of a block */
-    uint32_t token_groups; /* neighbouring blocks, which share their weights through L2 */
-    /* Panels are numbered through all parts, but a gate's have the same numbers as their partners. */
-    uint32_t first_numbers[MAX_LINEAR_PARTS], all_numbers, block_numbers, sharers;
-    uint32_t steps, chunks, stages, ahead, early;
-    stage_layout stage;
-    uint32_t totals_at, narrowed_at, lookups_at[MAX_LINEAR_PARTS], ring_at; /* in shared memory */
-    uint32_t partials_at, stage_bytes;                                      /* the workers' results end a stage */
-    bool fills_lookup[MAX_LINEAR_PARTS];
-};
-
-struct panel_work {
-    const uint8_t *matrix;
-    uint32_t part, first_row;
-};
-
-/* Shared memory starts with this. */
-struct alignas(COPY_BYTES) block_header {
-    uint64_t barriers[MAX_FUSED_STAGES];
-    panel_work panels[MAX_FUSED_PANELS];
-    float biases[MAX_FUSED_PANELS][PANEL_ROWS];
-    float squares[WORKERS][STEP_TOKENS];
-};
-
-struct block_work {
-    uint32_t first_token, tokens, first_number, numbers, panels;
-};
+ */
+#include "runtime/cuda/fused_inputs.cuh"
 
 /* Counts through a block's stages of weights. */
 struct ring_cursor {
@@ -56,10 +19,6 @@ struct ring_cursor {
         if (++stage == plan.stages) stage = 0;
     }
 };
-
-static DEVICE block_header &header() {
-    return *reinterpret_cast<block_header *>(shared_memory());
-}
 
 /* [tokens][PANEL_ROWS], as each worker's results in a stage are. */
 static DEVICE float *totals_of(const fused_plan &plan, uint32_t panel) {
@@ -167,94 +126,6 @@ static DEVICE void load_constants(const fused_plan &plan, const block_work &work
     header().biases[index][row % PANEL_ROWS] = part.bias && row < part.weight.layout.rows ? part.bias[row] : 0;
 }
 
-template <typename Step> static DEVICE uint32_t column_of(uint32_t step) {
-    return step * Step::BLOCKS * BLOCK_COLUMNS + Step::column_of_lane();
-}
-
-template <typename Step>
-static DEVICE void narrow_step(const projection_input &in, const raw_octet &raw, row_moments moments, uint32_t step,
-                               narrowed_step &to) {
-    float squares = warp_sum<Step::BLOCKS * BLOCK_OCTETS>(sum_of_squares(raw.inputs));
-    Step::narrow(prepare_octet(in, raw, moments, column_of<Step>(step)), to);
-    if (lane_index() == 0) to.squares = squares;
-}
-
-static DEVICE narrowed_step &narrowed_in_scratch(const fused_plan &plan, uint32_t token, uint32_t step) {
-    return static_cast<narrowed_step *>(plan.job.scratch)[(size_t)token * plan.steps + step];
-}
-
-/* A warp for each step of each token. */
-template <typename Step> static __global__ void narrow_tokens(KERNEL_ARGUMENT(fused_plan) plan) {
-    take_turn();
-    const projection_input &in = plan.job.in;
-    uint32_t step = blockIdx.x * warp_count() + warp_index();
-    if (step >= plan.steps) return;
-    const float *row = input_row(in, blockIdx.y);
-    raw_octet raw = load_raw_octet(in, row, column_of<Step>(step));
-    narrow_step<Step>(in, raw, moments_to_prepare(in, row), step, narrowed_in_scratch(plan, blockIdx.y, step));
-}
-
-/* A worker's source of inputs if its block has several tokens. Columns of mma beyond them repeat the last. */
-template <typename Step> struct narrowed_tokens {
-    DEVICE void start(const fused_plan &, const block_work &) {
-        await_predecessor();
-    }
-
-    DEVICE const narrowed_step &take(const fused_plan &plan, const block_work &work, uint32_t step) {
-        return narrowed_in_scratch(plan, work.first_token + min(lane_index() / BLOCK_OCTETS, work.tokens - 1), step);
-    }
-
-    DEVICE void prepare(uint32_t) {
-    }
-};
-
-/* Registers cannot hold a worker's next inputs while it multiplies. Copying a word of each lane's brings them to the L1
- * cache instead. */
-struct worker_memory {
-    narrowed_step narrowed;
-    uint32_t touched[2][LANES];
-};
-
-/* And if it has one. */
-template <typename Step> struct single_token {
-    projection_input in;
-    row_moments moments;
-    raw_octet raw;
-
-    DEVICE void start(const fused_plan &plan, const block_work &work) {
-        const projection_job &job = plan.job;
-        const device_matrix &first = job.parts[0].weight;
-        in = job.in;
-        if (job.experts.choices) in.rows = input_row(in, work.first_token / job.experts.places_per_input);
-        if (first.layout.encoding.column_scales) /* an expert has its own */
-            in.gain += (header().panels[0].matrix - first.data) / FLOAT_BYTES;
-        uint32_t column = column_of<Step>(warp_index());
-        raw.gains = in.gain ? load_octet(in, in.gain, column) : octet{};
-        await_predecessor();
-        raw.inputs = load_octet(in, in.rows, column);
-        moments = moments_to_prepare(in, in.rows);
-    }
-
-    DEVICE const narrowed_step &take(const fused_plan &plan, const block_work &, uint32_t step) {
-        worker_memory &own = reinterpret_cast<worker_memory *>(shared_memory() + plan.narrowed_at)[warp_index()];
-        uint32_t next = column_of<Step>(step + WORKERS);
-        if (next < in.columns) {
-            copy_word_async(&own.touched[0][lane_index()], in.rows + next);
-            if (in.gain) copy_word_async(&own.touched[1][lane_index()], in.gain + next);
-        }
-        commit_copies();
-        __syncwarp();
-        narrow_step<Step>(in, raw, moments, step, own.narrowed);
-        __syncwarp();
-        return own.narrowed;
-    }
-
-    DEVICE void prepare(uint32_t step) {
-        await_copies<0>();
-        raw = load_raw_octet(in, in.rows, column_of<Step>(step));
-    }
-};
-
 /* A worker's way round the ring. Its addresses are shared_address()es. */
 struct worker_cursor {
     uint32_t base, stage, parity;
@@ -340,8 +211,8 @@ static DEVICE void write_outputs(const fused_plan &plan, const block_work &work)
     const projection_job &job = plan.job;
     uint32_t outputs = work.numbers * PANEL_ROWS, gates = work.panels - work.numbers;
     for (uint32_t i = threadIdx.x; i < work.tokens * outputs; i += blockDim.x) {
-        uint32_t token = work.tokens == 1 ? 0 : i / outputs, row = i % PANEL_ROWS,
-                 index = (i - token * outputs) / PANEL_ROWS + gates;
+        uint32_t token = work.tokens == 1 ? 0 : i / outputs, row = i % PANEL_ROWS;
+        uint32_t index = (i - token * outputs) / PANEL_ROWS + gates;
         const panel_work panel = header().panels[index];
         const projection_part &part = job.parts[panel.part];
         if (panel.first_row + row >= part.weight.layout.rows) continue;
@@ -358,12 +229,10 @@ static DEVICE void write_outputs(const fused_plan &plan, const block_work &work)
                     panel.first_row + row;
         if (job.out.mode == OUTPUT_ADD)
             atomicAdd(to, result(index)); /* nobody else adds there, but this need not wait for the old value */
+        else if (gates)
+            *to = combine(job.out, result(index - gates), result(index));
         else
-            *to = combine(job.out,
-                          gates                         ? result(index - gates)
-                          : job.out.mode == OUTPUT_GATE ? *to
-                                                        : 0,
-                          result(index));
+            *to = combine(job.out, job.out.mode == OUTPUT_GATE ? *to : 0, result(index));
     }
 }
 
@@ -388,75 +257,6 @@ static __global__ void __launch_bounds__((WORKERS + 1) * LANES, 2) fused_project
     write_outputs(plan, work);
 }
 
-/* A block on each multiprocessor, or as few rounds of them as will do. Several groups of tokens are bound by
- * arithmetic, which two blocks at once do better. */
-static void plan_blocks(const cuda_queue *queue, fused_plan &plan) {
-    const projection_job &job = plan.job;
-    plan.tokens = job.experts.choices ? 1 : MIN_OF(job.in.tokens, STEP_TOKENS);
-    plan.token_groups = DIV_UP(job.in.tokens, plan.tokens);
-    plan.sharers = job.out.mode == OUTPUT_GATE ? job.count : 1;
-    for (uint32_t i = 0; i < job.count; i++) {
-        plan.first_numbers[i] = plan.sharers > 1 ? 0 : plan.all_numbers;
-        plan.all_numbers = plan.first_numbers[i] + job.parts[i].weight.layout.panels;
-    }
-    uint32_t most = MAX_FUSED_PANELS / plan.sharers, at_once = queue->multiprocessors * (plan.token_groups > 1 ? 2 : 1);
-    uint64_t blocks = ROUND_UP(DIV_UP((uint64_t)plan.all_numbers * plan.token_groups, most), at_once);
-    uint32_t tiles = (uint32_t)MAX_OF(blocks / plan.token_groups, 1);
-    plan.block_numbers =
-        std::min(tuned_or(DIV_UP(queue->tuning.panels, plan.sharers), DIV_UP(plan.all_numbers, tiles)), most);
-}
-
-template <typename Step> static void plan_stage(fused_plan &plan) {
-    uint32_t scale_bytes = 0, nested_bytes = 0, blocks = MIN_OF(plan.steps, WORKERS) * Step::BLOCKS;
-    for (uint32_t i = 0; i < plan.job.count; i++) {
-        const matrix_layout &layout = plan.job.parts[i].weight.layout;
-        uint32_t groups =
-            blocks % layout.group_blocks ? blocks / layout.group_blocks + 2 : blocks / layout.group_blocks;
-        plan.stage.scales_at = MAX_OF(plan.stage.scales_at, blocks * layout.block_bytes);
-        scale_bytes = MAX_OF(scale_bytes, MIN_OF(groups, layout.groups) * layout.group_bytes);
-        if (layout.encoding.scales != SCALES_NESTED) continue;
-        uint32_t run_bytes = PANEL_ROWS * layout.groups / NESTED_RUN * FLOAT_BYTES;
-        nested_bytes = MAX_OF(nested_bytes, NESTED_HEAD_BYTES + run_bytes + 3 * COPY_BYTES);
-    }
-    plan.stage.nested_at = plan.stage.scales_at + scale_bytes;
-    plan.partials_at = ROUND_UP(plan.stage.nested_at + nested_bytes, COPY_BYTES);
-    plan.stage_bytes = ROUND_UP(plan.partials_at + WORKERS * plan.tokens * PANEL_ROWS * FLOAT_BYTES, PAIR_ENTRY_BYTES);
-}
-
-/* Parts with the same levels share a look-up table. Returns where the tables end. */
-static uint32_t plan_lookups(fused_plan &plan, uint32_t at) {
-    for (uint32_t i = 0; i < plan.job.count; i++) {
-        const matrix_layout &own = plan.job.parts[i].weight.layout;
-        if (own.encoding.codes != CODES_TABLE && own.encoding.codes != CODES_CODEBOOK) continue;
-        auto twin = std::find_if(plan.job.parts, plan.job.parts + i, [&](const projection_part &part) {
-            const matrix_layout &other = part.weight.layout;
-            return other.encoding.codes == own.encoding.codes && other.encoding.bits == own.encoding.bits &&
-                   std::equal(own.codebook, own.codebook + MAX_CODEBOOK_ENTRIES, other.codebook);
-        });
-        plan.fills_lookup[i] = twin == plan.job.parts + i;
-        plan.lookups_at[i] = plan.fills_lookup[i] ? at : plan.lookups_at[twin - plan.job.parts];
-        if (plan.fills_lookup[i]) at += lookup_bytes(own.encoding.bits);
-    }
-    return at;
-}
-
-/* The ring gets what is left of half a multiprocessor, or of a whole one if that would not be two stages. Returns false
- * if not even one fits. */
-static bool plan_shared_memory(const cuda_queue *queue, fused_plan &plan) {
-    uint32_t panels = plan.block_numbers * plan.sharers;
-    plan.totals_at = sizeof(block_header);
-    plan.narrowed_at = plan.totals_at + panels * plan.tokens * PANEL_ROWS * FLOAT_BYTES;
-    uint32_t narrowed_end = plan.narrowed_at + (plan.tokens == 1 ? WORKERS * (uint32_t)sizeof(worker_memory) : 0);
-    plan.ring_at = plan_lookups(plan, ROUND_UP(narrowed_end, PAIR_ENTRY_BYTES));
-    if (plan.ring_at + plan.stage_bytes > queue->shared_bytes) return false;
-    bool pairs = plan.ring_at + 2 * plan.stage_bytes <= queue->paired_shared_bytes;
-    uint32_t fitting = ((pairs ? queue->paired_shared_bytes : queue->shared_bytes) - plan.ring_at) / plan.stage_bytes;
-    plan.stages = std::min({fitting, plan.chunks * panels, tuned_or(queue->tuning.stages, MAX_FUSED_STAGES)});
-    plan.ahead = queue->tuning.ahead;
-    plan.early = queue->tuning.early;
-    return true;
-}
-
 static bool has_floats(const projection_part &part) {
     return encoding_is_float(part.weight.layout.encoding);
 }
@@ -475,13 +275,8 @@ static cudaError_t launch_parts_in_turn(const cuda_queue *queue, const projectio
 }
 
 template <typename Step> static cudaError_t launch_steps(const cuda_queue *queue, const projection_job &job) {
-    fused_plan plan = {};
-    plan.job = job;
-    plan.steps = DIV_UP(job.in.columns, Step::BLOCKS * BLOCK_COLUMNS);
-    plan.chunks = DIV_UP(plan.steps, WORKERS);
-    plan_blocks(queue, plan);
-    plan_stage<Step>(plan);
-    if (!plan_shared_memory(queue, plan)) return launch_parts_in_turn(queue, job);
+    fused_plan plan;
+    if (!plan_projection<Step>(queue, job, plan)) return launch_parts_in_turn(queue, job);
     launch_shape shape = {dim3(DIV_UP(plan.all_numbers, plan.block_numbers) * plan.token_groups), WORKERS + 1,
                           plan.ring_at + plan.stages * plan.stage_bytes};
     if (plan.tokens == 1) return launch(queue, fused_projection<Step, single_token>, shape, plan);

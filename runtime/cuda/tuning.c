@@ -13,9 +13,9 @@ static bool parse_item(cuda_tuning *tuning, const char *item, qerror *err) {
         const char *name;
         uint32_t *value, max;
     } settings[] = {
-        {"ahead", &tuning->ahead, 99},
+        {"ahead", &tuning->ahead, MAX_STAGES_AHEAD},
         {"early", &tuning->early, 1},
-        {"slice_tiles", &tuning->slice_tiles, 1024},
+        {"slice_tiles", &tuning->slice_tiles, MAX_SLICE_TILES},
         {"megabytes", &tuning->megabytes, UINT32_MAX},
         {"serial", &tuning->serial, 1},
         {"unrecorded", &tuning->unrecorded, 1},

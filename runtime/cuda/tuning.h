@@ -7,13 +7,20 @@
 
 #define TUNING_VARIABLE "QPACK_CUDA_TUNING"
 
-enum { MAX_FUSED_STAGES = 8, MAX_FUSED_PANELS = 16, MAX_ATTENTION_SLICES = 64 };
+enum {
+    MAX_FUSED_STAGES = 8,
+    MAX_FUSED_PANELS = 16,
+    MAX_STAGES_AHEAD = 32,
+    MAX_SLICE_TILES = 1024,
+    MAX_ATTENTION_SLICES = 64
+};
 
 /* Zero leaves a choice to the back end. */
 typedef struct {
-    uint32_t stages; /* the most in the fused kernel's ring */
-    uint32_t panels; /* that one of its blocks multiplies */
-    uint32_t ahead, early;
+    uint32_t stages;      /* the most in the fused kernel's ring */
+    uint32_t panels;      /* that one of its blocks multiplies */
+    uint32_t ahead;       /* stages beyond the ring that it fetches to the L2 cache while it waits */
+    uint32_t early;       /* 1: it admits the next kernel at once, and not after its last request */
     uint32_t slice_tiles; /* the least that a slice of the context has */
     uint32_t slices;      /* into which attention cuts the context */
     uint32_t blas_tokens; /* the shortest batch that goes to cuBLAS */
