@@ -21,7 +21,7 @@ struct attention_plan {
     uint32_t group;          /* query heads for each key head */
     uint32_t position_warps; /* that share 16 rows */
     uint32_t block_rows, tile_positions, stages;
-    uint32_t slices, least_slice;
+    uint32_t slices, longest_unsliced;
     uint32_t angles_at, heads_at, queries_at, ring_at, ring_end; /* in shared memory, after a flag */
 };
 
@@ -42,7 +42,7 @@ static DEVICE block_work find_work(const attention_plan &plan) {
     uint32_t earliest_end = work.position + work.first_row / plan.group + 1;
     uint32_t hidden = earliest_end - min(earliest_end, job.window);
     uint32_t length = ROUND_UP(DIV_UP(visible - hidden, plan.slices), plan.tile_positions);
-    if (visible - hidden <= plan.least_slice) length = plan.least_slice;
+    if (visible - hidden <= plan.longest_unsliced) length = plan.longest_unsliced;
     work.slices = DIV_UP(visible - hidden, length);
     work.begin = hidden + blockIdx.x * length;
     work.end = min(work.begin + length, visible);
@@ -290,7 +290,7 @@ template <typename Rows> static uint32_t place_in_shared_memory(attention_plan &
 template <typename Cache, uint32_t SPANS>
 static attention_launch plan_with(const cuda_queue *queue, const attention_job &job) {
     using Rows = attention_rows<Cache, SPANS>;
-    constexpr uint32_t FEW_ROWS = 4 * WARP_ROWS, LEAST_SLICE_TILES = 6;
+    constexpr uint32_t FEW_ROWS = 4 * WARP_ROWS, UNSLICED_TILES = 6;
     constexpr uint32_t MANY_POSITIONS =
         Cache::SPLITS ? FEW_POSITIONS : PROMPT_POSITIONS; /* two terms take more registers */
     attention_plan plan = {};
@@ -315,8 +315,8 @@ static attention_launch plan_with(const cuda_queue *queue, const attention_job &
 
     uint32_t row_blocks = DIV_UP(rows, plan.block_rows), teams = row_blocks * job.kv_heads * job.sequences;
     uint32_t longest = MIN_OF(job.capacity, job.window + job.tokens);
-    plan.least_slice = tuned_or(queue->tuning.slice_tiles, LEAST_SLICE_TILES) * plan.tile_positions;
-    uint32_t most = longest <= plan.least_slice
+    plan.longest_unsliced = tuned_or(queue->tuning.slice_tiles, UNSLICED_TILES) * plan.tile_positions;
+    uint32_t most = longest <= plan.longest_unsliced
                         ? 1
                         : std::min<uint32_t>(DIV_UP(longest, plan.tile_positions), MAX_ATTENTION_SLICES);
     plan.slices = teams > queue->multiprocessors

@@ -277,8 +277,7 @@ static cudaError_t launch_parts_in_turn(const cuda_queue *queue, const projectio
 template <typename Step> static cudaError_t launch_steps(const cuda_queue *queue, const projection_job &job) {
     fused_plan plan;
     if (!plan_projection<Step>(queue, job, plan)) return launch_parts_in_turn(queue, job);
-    launch_shape shape = {dim3(DIV_UP(plan.all_numbers, plan.block_numbers) * plan.token_groups), WORKERS + 1,
-                          plan.ring_at + plan.stages * plan.stage_bytes};
+    launch_shape shape = {dim3(block_count(plan)), WORKERS + 1, plan.ring_at + plan.stages * plan.stage_bytes};
     if (plan.tokens == 1) return launch(queue, fused_projection<Step, single_token>, shape, plan);
     dim3 narrowing_blocks(DIV_UP(plan.steps, NARROWING_WARPS), job.in.tokens);
     cudaError_t status = launch(queue, narrow_tokens<Step>, {narrowing_blocks, NARROWING_WARPS, 0}, plan);

@@ -101,8 +101,12 @@ static uint32_t plan_lookups(fused_plan &plan, uint32_t at) {
     return at;
 }
 
-/* The ring gets what is left of half a multiprocessor, or of a whole one if that would not be two stages. Returns false
- * if not even one fits. */
+static uint32_t block_count(const fused_plan &plan) {
+    return DIV_UP(plan.all_numbers, plan.block_numbers) * plan.token_groups;
+}
+
+/* The ring gets what is left of half a multiprocessor, or of a whole one if no other block would come or that would not
+ * be two stages. Returns false if not even one fits. */
 static bool plan_shared_memory(const cuda_queue *queue, fused_plan &plan) {
     uint32_t panels = plan.block_numbers * plan.sharers;
     plan.totals_at = sizeof(block_header);
@@ -110,7 +114,8 @@ static bool plan_shared_memory(const cuda_queue *queue, fused_plan &plan) {
     uint32_t narrowed_end = plan.narrowed_at + (plan.tokens == 1 ? WORKERS * (uint32_t)sizeof(worker_memory) : 0);
     plan.ring_at = plan_lookups(plan, ROUND_UP(narrowed_end, PAIR_ENTRY_BYTES));
     if (plan.ring_at + plan.stage_bytes > queue->shared_bytes) return false;
-    bool pairs = plan.ring_at + 2 * plan.stage_bytes <= queue->paired_shared_bytes;
+    bool pairs = (queue->overlaps || block_count(plan) > queue->multiprocessors) &&
+                 plan.ring_at + 2 * plan.stage_bytes <= queue->paired_shared_bytes;
     uint32_t fitting = ((pairs ? queue->paired_shared_bytes : queue->shared_bytes) - plan.ring_at) / plan.stage_bytes;
     plan.stages = std::min({fitting, plan.chunks * panels, tuned_or(queue->tuning.stages, MAX_FUSED_STAGES)});
     plan.ahead = queue->tuning.ahead;

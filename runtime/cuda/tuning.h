@@ -21,7 +21,7 @@ typedef struct {
     uint32_t panels;      /* that one of its blocks multiplies */
     uint32_t ahead;       /* stages beyond the ring that it fetches to the L2 cache while it waits */
     uint32_t early;       /* 1: it admits the next kernel at once, and not after its last request */
-    uint32_t slice_tiles; /* the least that a slice of the context has */
+    uint32_t slice_tiles; /* the longest context that is not sliced */
     uint32_t slices;      /* into which attention cuts the context */
     uint32_t blas_tokens; /* the shortest batch that goes to cuBLAS */
     uint32_t blas_rows;   /* the most rows unpacked at once for it */
