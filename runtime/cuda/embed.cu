@@ -35,3 +35,10 @@ cudaError_t launch_embed(const cuda_queue *queue, const embed_job *job) {
     uint32_t blocks = DIV_UP(job->width, EMBED_WARPS * LANES * OCTET_COLUMNS);
     return launch(queue, embed, {dim3(blocks, job->tokens * job->sequences), EMBED_WARPS, 0}, *job);
 }
+
+cudaError_t find_compiled_architecture(int *architecture) {
+    cudaFuncAttributes attributes = {};
+    cudaError_t status = cudaFuncGetAttributes(&attributes, embed);
+    *architecture = attributes.ptxVersion;
+    return status;
+}

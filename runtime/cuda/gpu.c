@@ -4,7 +4,7 @@
 
 enum {
     MIN_COMPUTE_MAJOR = 8, /* the first with bf16 tensor cores and asynchronous copies */
-    OVERLAP_COMPUTE_MAJOR = 9,
+    OVERLAP_ARCHITECTURE = 90,
 };
 
 bool cuda_ok(cudaError_t status, const char *doing, qerror *err) {
@@ -44,11 +44,14 @@ bool cuda_free_bytes(uint64_t *bytes, qerror *err) {
 
 bool gpu_open(gpu *device, qerror *err) {
     struct cudaDeviceProp properties;
-    if (!find_device(&properties, err) || !tuning_from_environment(&device->queue.tuning, err)) return false;
+    int architecture;
+    if (!find_device(&properties, err) || !tuning_from_environment(&device->queue.tuning, err) ||
+        !cuda_ok(find_compiled_architecture(&architecture), "starting", err))
+        return false;
     snprintf(device->name, sizeof device->name, "%.*s", (int)sizeof device->name - 1, properties.name);
     device->queue.multiprocessors = (uint32_t)properties.multiProcessorCount;
     device->queue.shared_bytes = (uint32_t)properties.sharedMemPerBlockOptin;
-    device->queue.overlaps = properties.major >= OVERLAP_COMPUTE_MAJOR && !device->queue.tuning.serial;
+    device->queue.overlaps = architecture >= OVERLAP_ARCHITECTURE && !device->queue.tuning.serial;
     device->queue.paired_shared_bytes =
         (uint32_t)(properties.sharedMemPerMultiprocessor / 2 - properties.reservedSharedMemPerBlock);
     return cuda_ok(cudaStreamCreateWithFlags(&device->queue.stream, cudaStreamNonBlocking), "starting", err);

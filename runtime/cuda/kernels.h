@@ -63,6 +63,9 @@ typedef struct {
 
 cudaError_t launch_embed(const cuda_queue *queue, const embed_job *job);
 
+/* 90 for sm_90. A build for an earlier chip runs on a later one too, but without the later one's instructions. */
+cudaError_t find_compiled_architecture(int *architecture);
+
 /* fused.cu: a whole projection from the packed weights. */
 
 typedef struct {

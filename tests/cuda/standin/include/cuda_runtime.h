@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/half.h"
+#include "tests/cuda/standin/machine.h"
 
 #include <cuda_runtime_api.h>
 #include <utility>
@@ -137,6 +138,10 @@ struct cudaLaunchConfig_t {
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
+struct cudaFuncAttributes {
+    int ptxVersion;
+};
+
 namespace standin {
 
 struct kernel_call {
@@ -151,6 +156,11 @@ cudaError_t allow_shared_bytes(void (*kernel)(), int bytes);
 cudaError_t launch(const cudaLaunchConfig_t &config, const kernel_call &call);
 
 } // namespace standin
+
+template <typename Job> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, void (*)(Job)) {
+    attributes->ptxVersion = 10 * standin_settings.major;
+    return cudaSuccess;
+}
 
 template <typename Job> cudaError_t cudaFuncSetAttribute(void (*kernel)(Job), cudaFuncAttribute, int bytes) {
     return standin::allow_shared_bytes(reinterpret_cast<void (*)()>(kernel), bytes);
