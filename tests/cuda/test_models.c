@@ -24,7 +24,7 @@ TEST(every_family_runs_quantized) {
 }
 
 TEST(sequences_in_step) {
-    use_variant(FORWARD, "");
+    use_variant(OVERLAPPING, "");
     check_sequences_in_step(cuda_backend_open, pack_tiny(TINY_GPT2, "{}"), 4);
 }
 
@@ -33,14 +33,11 @@ TEST(an_int8_cache) {
     check_int8_cache(cuda_backend_open);
 }
 
-static float *steps_under(const char *tuning, const char *path, uint32_t prefill, uint32_t count) {
-    use_variant(FORWARD, tuning);
-    return tiny_logits(cuda_backend_open, path, CACHE_F16, prefill, count);
-}
-
-static void check_same_bits(const char *path, uint32_t prefill, uint32_t count) {
-    float *plain = steps_under("serial=1,unrecorded=1", path, prefill, count),
-          *fast = steps_under("", path, prefill, count);
+static void check_same_bits(const char *path, cache_kind cache, uint32_t prefill, uint32_t count) {
+    use_variant(FORWARD, "serial=1,unrecorded=1,blas_tokens=4");
+    float *plain = tiny_logits(cuda_backend_open, path, cache, prefill, count);
+    use_variant(OVERLAPPING, "blas_tokens=4");
+    float *fast = tiny_logits(cuda_backend_open, path, cache, prefill, count);
     assert_memory_equal(plain, fast, count * sizeof(float[TINY_VOCABULARY]));
 #ifdef CUDA_STANDIN
     assert_true(standin_seen.replays > 0);
@@ -50,8 +47,9 @@ static void check_same_bits(const char *path, uint32_t prefill, uint32_t count) 
 }
 
 TEST(graphs_and_overlap_change_no_bit) {
-    check_same_bits(pack_tiny(TINY_LLAMA, "{\"_default\": \"int4wo\"}"), 2, 7);
-    check_same_bits(pack_tiny_family("qwen3_moe", "{\"_default\": \"nf4\"}"), 2, 7);
+    check_same_bits(pack_tiny(TINY_LLAMA, "{\"_default\": \"int4wo\"}"), CACHE_F16, 4, 8);
+    check_same_bits(pack_tiny_family("gemma2", "{}"), CACHE_INT8, 2, 5);
+    check_same_bits(pack_tiny_family("qwen3_moe", "{\"_default\": \"nf4\"}"), CACHE_F16, 2, 6);
 }
 
 TEST(a_model_runs_with_some_layers_on_the_gpu) {

@@ -17,6 +17,8 @@ enum mistake {
     NO_WARP_BARRIER,
     NO_WAIT_FOR_COPY,
     NO_WAIT_FOR_PREDECESSOR,
+    READ_BEFORE_TURN,
+    WRITE_BEFORE_TURN,
     BARRIER_IN_BRANCH,
     WRITE_PAST_DEVICE_MEMORY,
     WRITE_PAST_SHARED_MEMORY,
@@ -38,7 +40,10 @@ struct spread_job {
 static __global__ void spread(KERNEL_ARGUMENT(spread_job) job) {
     auto shared = reinterpret_cast<float4 *>(shared_memory());
     uint32_t me = threadIdx.x;
+    float early = job.quads[me].y;
+    if (job.made == WRITE_BEFORE_TURN) job.quads[me].z = 1;
     if (job.made != NO_WAIT_FOR_PREDECESSOR) take_turn();
+    if (job.made != READ_BEFORE_TURN) early = 0;
     copy_async(shared + me, job.quads + me + (job.made == COPY_PAST_DEVICE_MEMORY));
     commit_copies();
     if (job.made != NO_WAIT_FOR_COPY) await_copies<0>();
@@ -49,7 +54,7 @@ static __global__ void spread(KERNEL_ARGUMENT(spread_job) job) {
     if (job.made == BARRIER_IN_BRANCH && warp_index() == 0) __syncthreads();
     float first = load<float2>(&shared[0].x + (job.made == MISALIGNED_LOAD)).x;
     if (job.made == WRITE_PAST_SHARED_MEMORY) shared[THREADS].x = first;
-    job.quads[me + (job.made == WRITE_PAST_DEVICE_MEMORY)].y = first + last;
+    job.quads[me + (job.made == WRITE_PAST_DEVICE_MEMORY)].y = first + last + early * 0;
 }
 
 static void run_spread(mistake made) {
@@ -65,8 +70,9 @@ static void run_spread(mistake made) {
     spread_job job = {made == HOST_POINTER_IN_KERNEL ? quads : static_cast<float4 *>(memory.data), made};
     if (ok && made == DEVICE_POINTER_ON_HOST) job.quads[0].y = 0;
     uint32_t shared_bytes = made == TOO_MUCH_SHARED_MEMORY ? device.queue.shared_bytes + 1 : (uint32_t)sizeof quads;
-    ok = ok && cuda_ok(launch(&device.queue, spread, {dim3(1), WARPS, shared_bytes}, job), "launching", &err) &&
-         gpu_copy(&device, quads, memory.data, sizeof quads, cudaMemcpyDeviceToHost, &err);
+    for (int round = 0; round < 2; round++)
+        ok = ok && cuda_ok(launch(&device.queue, spread, {dim3(1), WARPS, shared_bytes}, job), "launching", &err);
+    ok = ok && gpu_copy(&device, quads, memory.data, sizeof quads, cudaMemcpyDeviceToHost, &err);
     for (uint32_t i = 0; ok && i < THREADS; i++)
         if (quads[i].y != (float)(i | (LANES - 1)) + 2) error_set(&err, "wrong result");
     fputs(err.message, stderr);
@@ -82,6 +88,7 @@ static qerror complaint(mistake made, bool reversed) {
     if (child == 0) {
         signal(SIGABRT, SIG_DFL);
         dup2(fileno(log), STDERR_FILENO);
+        standin_settings.major = 9;
         standin_settings.reversed = reversed;
         run_spread(made);
         _exit(0);
@@ -121,6 +128,8 @@ TEST(catches_a_missing_barrier_in_one_order_or_the_other) {
 TEST(catches_other_failures_to_wait) {
     assert_caught(NO_WAIT_FOR_COPY, false, "wrong result");
     assert_caught(NO_WAIT_FOR_PREDECESSOR, false, "the one before it");
+    assert_caught(READ_BEFORE_TURN, false, "wrong result");
+    assert_caught(WRITE_BEFORE_TURN, false, "before it had waited");
     assert_caught(BARRIER_IN_BRANCH, false, "same barrier");
 }
 

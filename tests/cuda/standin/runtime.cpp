@@ -1,6 +1,7 @@
 /* CUDA's runtime calls. Device memory is host memory that is poisoned while no kernel or copy is using it. Work is
  * done at once, except that a copy from pinned memory happens as late as it could on a GPU. */
 #include "tests/cuda/standin/internal.h"
+#include "tests/cuda/standin/overlap.h"
 
 #include <map>
 #include <mutex>
@@ -128,7 +129,9 @@ void open_arguments(device_access &access, const kernel_call &call) {
 void run_kernel(const cudaLaunchConfig_t &config, const kernel_call &call) {
     device_access access;
     open_arguments(access, call);
+    if (config.numAttrs) overlap::start_kernel(opened_memory);
     run_grid(config, call);
+    overlap::end_kernel();
     standin_seen.launches++;
 }
 
@@ -158,6 +161,7 @@ bool device_works() {
 bool drain(cudaStream_t stream) {
     if (!streams.count(stream)) return false;
     refuse_during_capture();
+    overlap::settle();
     for (const CUstream_st::copy &copy : stream->copies)
         copy_now(copy);
     stream->copies.clear();
@@ -201,7 +205,7 @@ cudaError_t launch(const cudaLaunchConfig_t &config, const kernel_call &call) {
                                 copy_of(call.without_padding, call.argument_bytes)});
         return cudaSuccess;
     }
-    drain(config.stream);
+    if (!config.stream->copies.empty()) drain(config.stream);
     run_kernel(config, call);
     return cudaSuccess;
 }

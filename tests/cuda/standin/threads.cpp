@@ -3,6 +3,7 @@
  * as a wrong result: shared memory starts as NaNs, and so does the target of a copy until it is awaited. */
 #include "tests/cuda/standin/fiber.h"
 #include "tests/cuda/standin/internal.h"
+#include "tests/cuda/standin/overlap.h"
 
 #include "runtime/cuda/ptx.cuh"
 
@@ -214,7 +215,9 @@ void run_grid(const cudaLaunchConfig_t &config, const kernel_call &call) {
         for (uint32_t y = 0; y < gridDim.y; y++) {
             for (uint32_t x = 0; x < gridDim.x; x++) {
                 blockIdx = dim3(in_order(x, gridDim.x), in_order(y, gridDim.y), in_order(z, gridDim.z));
+                overlap::hide_writes();
                 run_block();
+                overlap::show_writes();
             }
         }
     }
@@ -322,4 +325,5 @@ void prefetch_bytes(const uint8_t *from, uint32_t bytes) {
 
 void await_predecessor() {
     awaited_predecessor = true;
+    overlap::show_writes();
 }
