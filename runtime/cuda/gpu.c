@@ -51,7 +51,7 @@ bool gpu_open(gpu *device, qerror *err) {
     snprintf(device->name, sizeof device->name, "%.*s", (int)sizeof device->name - 1, properties.name);
     device->queue.multiprocessors = (uint32_t)properties.multiProcessorCount;
     device->queue.shared_bytes = (uint32_t)properties.sharedMemPerBlockOptin;
-    device->queue.overlaps = architecture >= OVERLAP_ARCHITECTURE && !device->queue.tuning.serial;
+    device->queue.overlaps = architecture >= OVERLAP_ARCHITECTURE && device->queue.tuning.overlap;
     device->queue.paired_shared_bytes =
         (uint32_t)(properties.sharedMemPerMultiprocessor / 2 - properties.reservedSharedMemPerBlock);
     return cuda_ok(cudaStreamCreateWithFlags(&device->queue.stream, cudaStreamNonBlocking), "starting", err);

@@ -17,7 +17,7 @@ static bool parse_item(cuda_tuning *tuning, const char *item, qerror *err) {
         {"early", &tuning->early, 1},
         {"slice_tiles", &tuning->slice_tiles, MAX_SLICE_TILES},
         {"megabytes", &tuning->megabytes, UINT32_MAX},
-        {"serial", &tuning->serial, 1},
+        {"overlap", &tuning->overlap, 1},
         {"unrecorded", &tuning->unrecorded, 1},
         {"stages", &tuning->stages, MAX_FUSED_STAGES},
         {"panels", &tuning->panels, MAX_FUSED_PANELS},

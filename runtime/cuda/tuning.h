@@ -25,7 +25,7 @@ typedef struct {
     uint32_t slices;      /* into which attention cuts the context */
     uint32_t blas_tokens; /* the shortest batch that goes to cuBLAS */
     uint32_t blas_rows;   /* the most rows unpacked at once for it */
-    uint32_t serial;      /* 1: no kernel starts before the last has ended */
+    uint32_t overlap;     /* 1: a kernel may start before the last has ended, which no GPU has yet proved right */
     uint32_t unrecorded;  /* 1: no graphs */
     uint32_t megabytes;   /* the most memory to count as free */
 } cuda_tuning;

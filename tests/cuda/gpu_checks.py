@@ -27,7 +27,13 @@ TUNING_VARIABLE = "QPACK_CUDA_TUNING"
 
 MAX_KL_FLOAT, MAX_KL_QUANTIZED = 1e-4, 2e-3
 CHECKED_SCHEMES = ["none", "int4wo-128", "nf4", "int8wo", "codebook"]
-ROUTES = {"cublas": ([], "blas_tokens=2"), "fused": ([], "blas_tokens=9999"), "steps": (["--step"], "")}
+OVERLAP = "overlap=1"
+ROUTES = {
+    "overlapped": (["--step"], OVERLAP),
+    "cublas": ([], "blas_tokens=2"),
+    "fused": ([], "blas_tokens=9999"),
+    "steps": (["--step"], ""),
+}
 
 MAIN_SCHEME = "int4wo-128"
 MAIN_SHAPE = "Llama-3.1-8B"  # is timed under the other schemes too
@@ -43,7 +49,8 @@ SETTINGS = {
 
 # As time_variants takes them: depth, sequences, tokens of each, and tuning.
 SWEEP = [
-    *(f"100:1:1:{tuning}" for tuning in ("", "serial=1", "unrecorded=1", "serial=1,unrecorded=1", "stages=2")),
+    *(f"100:1:1:{tuning}" for tuning in ("", "unrecorded=1", OVERLAP)),
+    *(f"100:1:1:{OVERLAP},{tuning}" for tuning in ("unrecorded=1", "early=1", "ahead=4", "stages=3")),
     *(f"{DEEP}:1:1:{tuning}" for tuning in ("", "slices=8")),
     *(f"100:1:{tokens}:" for tokens in (2, 8)),
     *(f"0:1:{tokens}:blas_tokens={least}" for tokens in (32, 64, 128) for least in (1, 9999)),
@@ -217,11 +224,12 @@ def time_models(run):
         copy["gb_s"] = torch_peers.copy_gb_s(device)
 
     def bench(name, model, *flags):
-        with run.answer(name) as fields:
-            flags = ["--bench", "--device", "cuda", "--decode", run.options.decode, "--num-samples", 3, *flags]
-            fields.update(run.programs.json("qrun", model, *flags, env=run.environment()))
-            if copy.get("device") == fields["device_description"]:
-                fields["share_of_copy"] = fields["bandwidth_gb_s"] / copy["gb_s"]
+        flags = ["--bench", "--device", "cuda", "--decode", run.options.decode, "--num-samples", 3, *flags]
+        for tuning in ("", OVERLAP):
+            with run.answer(f"{name} {tuning}".strip()) as fields:
+                fields.update(run.programs.json("qrun", model, *flags, env=run.environment(tuning)))
+                if copy.get("device") == fields["device_description"]:
+                    fields["share_of_copy"] = fields["bandwidth_gb_s"] / copy["gb_s"]
 
     for shape in run.options.shapes:
         for scheme, model in run.packed_shape(shape, [MAIN_SCHEME, *(OTHER_SCHEMES if shape == MAIN_SHAPE else [])]):
@@ -263,7 +271,7 @@ def check_large_model(run, name, model):
             raise ValueError("the logits are too far from the CPU's")
     with run.answer(f"{name} repeats under one seed") as fields:
         flags = ["--device", "cuda", "-n", 600, "--seed", 7, "--temperature", 0.8, "--top-k", 50, "--top-p", 0.9]
-        texts = [generate(run, model, 20, *flags, tuning=tuning)["tokens"] for tuning in ("", "", "serial=1")]
+        texts = [generate(run, model, 20, *flags, tuning=tuning)["tokens"] for tuning in ("", OVERLAP, OVERLAP)]
         fields.update(tokens=len(texts[0]), different=len(set(texts[0])))
         if texts.count(texts[0]) < len(texts):
             raise ValueError("the texts differ")

@@ -128,8 +128,7 @@ TEST(long_prompts_work_without_cublas) {
 
 /* Several pieces for each reader, the last one short; and the launchers' choices for a device of an H100's size. */
 TEST(a_large_matrix_arrives_whole_on_a_large_device) {
-    use_variant(FORWARD, "");
-    standin_settings.major = 9;
+    use_variant(OVERLAPPING, "");
     standin_settings.multiprocessors = 132;
     standin_settings.shared_bytes = 227 << 10;
     check_projection(cuda_backend_open, &(projection_case){{encoding_of_floats(CODES_F32)}, {830}, 4096, .tokens = 1});

@@ -34,7 +34,7 @@ TEST(an_int8_cache) {
 }
 
 static void check_same_bits(const char *path, cache_kind cache, uint32_t prefill, uint32_t count) {
-    use_variant(FORWARD, "serial=1,unrecorded=1,blas_tokens=4");
+    use_variant(FORWARD, "unrecorded=1,blas_tokens=4");
     float *plain = tiny_logits(cuda_backend_open, path, cache, prefill, count);
     use_variant(OVERLAPPING, "blas_tokens=4");
     float *fast = tiny_logits(cuda_backend_open, path, cache, prefill, count);

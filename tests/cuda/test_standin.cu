@@ -88,6 +88,7 @@ static qerror complaint(mistake made, bool reversed) {
     if (child == 0) {
         signal(SIGABRT, SIG_DFL);
         dup2(fileno(log), STDERR_FILENO);
+        setenv(TUNING_VARIABLE, "overlap=1", 1);
         standin_settings.major = 9;
         standin_settings.reversed = reversed;
         run_spread(made);
