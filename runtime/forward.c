@@ -65,6 +65,7 @@ bool forward_open(forward *self, const model *source, const forward_options *opt
     if (!open_for_weights(self, source, options, caches, placement_of_model(source), err)) return false;
     if (!options->offloaded_layers) return true;
     self->offloaded_layers = options->offloaded_layers;
+    self->device->ignores_batching = false; /* it speaks for the whole pass */
     self->offload = must_alloc(1, sizeof *self->offload);
     const forward_options own = {options->open_offload, self->context, .cache = options->cache};
     return open_for_weights(self->offload, source, &own, caches, placement_of_layers(source, self->offloaded_layers),

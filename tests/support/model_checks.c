@@ -155,6 +155,7 @@ static void check_sequences(forward_options options, const char *path, uint32_t 
     options.sequences = SEQUENCES;
     session *together = session_open(&packed, &options, &err), *alone = session_open(&packed, &options, &err);
     assert_ok(together && alone && session_feed(together, tokens, prompt_tokens, 0, NULL, &err));
+    assert_false(options.offloaded_layers && session_backend(together)->ignores_batching);
     session_branch(together, SEQUENCES);
     for (uint32_t step = 0, running = SEQUENCES; step < STEPS; step++) {
         if (step == STEPS - 1) session_drop(together, SEQUENCES - running--);
