@@ -26,6 +26,7 @@ BUNDLE = Path(__file__).resolve().parent
 TUNING_VARIABLE = "QPACK_CUDA_TUNING"
 
 MAX_KL_FLOAT, MAX_KL_QUANTIZED = 1e-4, 2e-3
+ROUTER_TIE = 0.01
 CHECKED_SCHEMES = ["none", "int4wo-128", "nf4", "int8wo", "codebook"]
 OVERLAP = "overlap=1"
 ROUTES = {
@@ -164,6 +165,17 @@ def mean_kl(truth, other):
     return float((np.exp(truth) * (truth - other)).sum(-1).mean())
 
 
+def logits_up_to_a_tie(model, tokens):
+    """Where a router all but ties, rounding may rightly choose another expert, so the text ends before that."""
+    chosen = getattr(model.config, "num_experts_per_tok", None)
+    output = model(tokens[None], **({"output_router_logits": True} if chosen else {}))
+    length = len(tokens)
+    for scores in output.router_logits if chosen else []:
+        best = scores.topk(chosen + 1).values
+        length = min([length, *(best[:, -2] - best[:, -1] < ROUTER_TIE).nonzero().flatten().tolist()])
+    return output.logits[0, :length].detach().numpy()
+
+
 def check_models(run):
     import torch
     import transformers
@@ -189,8 +201,10 @@ def check_models(run):
     def compare(name, model, truth, bound, route):
         flags, tuning = ROUTES[route]
         with run.answer(f"{name} {route}") as fields:
-            got = run.programs.logits(model, tokens, "--device", "cuda", *flags, env=run.environment(tuning))
-            fields.update(kl=mean_kl(truth, got), bound=bound)
+            got = run.programs.logits(
+                model, tokens[: len(truth)], "--device", "cuda", *flags, env=run.environment(tuning)
+            )
+            fields.update(tokens=len(truth), kl=mean_kl(truth, got), bound=bound)
             if not fields["kl"] < bound:
                 raise ValueError("the logits are too far from transformers'")
 
@@ -203,7 +217,7 @@ def check_models(run):
                 model = run.pack(source, run.options.work / f"{family}-{scheme}.qm", scheme)
                 run.programs.run("qinfo", model, "--export", model.with_suffix(""), env=run.environment())
                 exported = transformers.AutoModelForCausalLM.from_pretrained(model.with_suffix(""), dtype=torch.float32)
-                truth = exported(torch.tensor([tokens])).logits[0].detach().numpy()
+                truth = logits_up_to_a_tie(exported, torch.tensor(tokens))
                 bound = MAX_KL_FLOAT if scheme == "none" else MAX_KL_QUANTIZED
                 for route in ROUTES:
                     pool.submit(compare, f"{family} {scheme}", model, truth, bound, route)
