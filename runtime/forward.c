@@ -204,6 +204,7 @@ static void run_experts(forward *self, const layer_plan *layer, stage_role role,
 static bool mix_on_device(forward *self, const expert_mixture *mixture, const projection_call *in,
                           const projection_call *out) {
     const backend_ops *ops = self->device->ops;
+    if (!ops->can_mix || !ops->can_mix(self->device, mixture, in->count)) return false;
     const mixture_call call = {mixture,
                                unbiased_projection(&mixture->experts->in, in->what.norm, in->what.output),
                                unbiased_projection(&mixture->experts->out, (norm_vectors){}, OUTPUT_STORE),
@@ -212,7 +213,6 @@ static bool mix_on_device(forward *self, const expert_mixture *mixture, const pr
                                self->mlp + (size_t)in->count * self->model->network.shape.mlp_width,
                                self->expert_rows,
                                in->count};
-    if (!ops->can_mix || !ops->can_mix(self->device, mixture, in->count)) return false;
     ops->project_group(self->device, in, in->what.count > 0);
     ops->mix(self->device, &call);
     ops->project_group(self->device, out, out->what.count > 0);

@@ -6,10 +6,10 @@
  */
 enum { BATCH_ROWS = 2048, LOGIT_ROWS = 256, LIBRARY_BYTES = 512 << 20 };
 
-byte_range placement_of_model(const model *source) {
+byte_range placement_of_tensors(const qfile *file, size_t idle_tensors) {
     size_t count;
-    const qtensor *tensors = qfile_tensors(source->file, &count);
-    count -= source->idle_tensors;
+    const qtensor *tensors = qfile_tensors(file, &count);
+    count -= idle_tensors;
     return count ? (byte_range){tensors->offset, tensors[count - 1].offset + tensors[count - 1].bytes} : (byte_range){};
 }
 

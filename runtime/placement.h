@@ -4,8 +4,13 @@
 #include "runtime/backend.h"
 #include "runtime/model.h"
 
+/* A file's tensors, without the last `idle_tensors`. */
+byte_range placement_of_tensors(const qfile *file, size_t idle_tensors);
+
 /* All the weights that text needs. */
-byte_range placement_of_model(const model *source);
+static inline byte_range placement_of_model(const model *source) {
+    return placement_of_tensors(source->file, source->idle_tensors);
+}
 
 /* The matrices of the first `layers` layers, and whatever lies between them. */
 byte_range placement_of_layers(const model *source, uint32_t layers);

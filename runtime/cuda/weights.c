@@ -1,6 +1,7 @@
 #include "runtime/cuda/weights.h"
 
 #include "common/half.h"
+#include "runtime/placement.h"
 
 #include <math.h>
 #include <omp.h>
@@ -50,14 +51,8 @@ static int reader_count(size_t bytes) {
     return (int)MIN_OF(DIV_UP(bytes, PIECE_BYTES), (size_t)MIN_OF(omp_get_max_threads(), MAX_READERS));
 }
 
-static byte_range all_tensors(const qfile *file) {
-    size_t count;
-    const qtensor *tensors = qfile_tensors(file, &count);
-    return count ? (byte_range){tensors->offset, tensors[count - 1].offset + tensors[count - 1].bytes} : (byte_range){};
-}
-
 bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, byte_range range, qerror *err) {
-    if (!range.end) range = all_tensors(file);
+    if (!range.end) range = placement_of_tensors(file, 0);
     size_t bytes = range.end - range.first;
     if (!bytes) return true;
     *weights = (gpu_weights){file, .file_offset = range.first};
