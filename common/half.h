@@ -27,6 +27,8 @@ static inline uint16_t half_at(const void *halves, size_t index) {
  */
 #define ROUNDING_SHIFTER 0x1.8p23F
 
+#define EXPONENT_BITS 0x7f800000U /* of a float */
+
 /* NaN if any value is. */
 float largest_magnitude(const float *values, size_t count);
 

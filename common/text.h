@@ -33,7 +33,7 @@ void nearest_name_offer(nearest_name *search, const char *candidate);
 
 /* "86.9 MB" and "134.5M": powers of ten. */
 typedef struct {
-    char text[24];
+    char text[32];
 } short_text;
 
 short_text text_of_bytes(uint64_t bytes);

@@ -104,6 +104,11 @@ static bool check_matrix(const qtensor *tensor, uint32_t min_rows, uint32_t colu
                 tensor->name);
 }
 
+static bool check_table(const qtensor *table, uint32_t rows, uint32_t columns, qerror *err) {
+    return check_matrix(table, rows, columns, false, err) &&
+           (!table->layout.encoding.reordered || fail(err, "%s is an embedding, and cannot be reordered", table->name));
+}
+
 static bool read_module(reader *in, const cJSON *object, decoder_module *out) {
     if (!check_keys(in, object, KEYS("weight", "bias", "slice"), 0) ||
         !read_tensor(in, object, "weight", &out->weight) || !read_tensor(in, object, "bias", &out->bias))
@@ -137,8 +142,8 @@ static bool read_stack(reader *in, const cJSON *parts, uint32_t columns, bool is
             !check_matrix(linear->weight, 1, columns, !is_normed && count == 1, in->err) ||
             !check_vector(linear->bias, linear->weight->layout.rows, in->err))
             return false;
-        if (linear->weight->layout.encoding.rotated != stack->parts->weight->layout.encoding.rotated)
-            return fail(in->err, "%s and %s read one input, so both or neither must be rotated",
+        if (!encodings_prepare_alike(linear->weight->layout.encoding, stack->parts->weight->layout.encoding))
+            return fail(in->err, "%s and %s read one input, so they must rotate, reorder and round it alike",
                         stack->parts->weight->name, linear->weight->name);
     }
     return true;
@@ -266,10 +271,9 @@ static bool read_ends(reader *in, const cJSON *section, decoder *model) {
     const decoder_shape *shape = in->shape;
     uint32_t outer = shape->embedding_width, positions = shape->first_position_row + shape->context;
     return read_tensor(in, section, "token_embedding", &model->token_embedding) &&
-           check_matrix(model->token_embedding, shape->vocabulary, outer, false, in->err) &&
+           check_table(model->token_embedding, shape->vocabulary, outer, in->err) &&
            read_tensor(in, section, "position_embedding", &model->position_embedding) &&
-           (!model->position_embedding ||
-            check_matrix(model->position_embedding, positions, shape->width, false, in->err)) &&
+           (!model->position_embedding || check_table(model->position_embedding, positions, shape->width, in->err)) &&
            read_projection(in, section, (stage_form){"embedding_projection", outer, shape->width, false},
                            &model->embedding_projection) &&
            read_projection(in, section, (stage_form){"head_projection", shape->width, outer, false},

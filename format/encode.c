@@ -7,7 +7,7 @@
 
 enum { WORD_BYTES = LINE_BYTES / PANEL_ROWS };
 
-void panel_store_scale(const matrix_layout *layout, uint8_t *panel, uint32_t row, uint32_t group, uint32_t stored) {
+void panel_store_scale(const matrix_layout *layout, uint8_t *panel, uint32_t row, uint32_t group, uint64_t stored) {
     size_t bytes = layout->group_bytes / PANEL_ROWS;
     uint8_t *entry = panel + (size_t)group * layout->group_bytes + row % PANEL_ROWS * bytes;
     for (size_t i = 0; i < bytes; i++)

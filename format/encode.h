@@ -3,8 +3,8 @@
 
 #include "format/encoding.h"
 
-/* `stored` is the group's entry as the scale kind defines it, in its low 1, 2 or 4 bytes. */
-void panel_store_scale(const matrix_layout *layout, uint8_t *panel, uint32_t row, uint32_t group, uint32_t stored);
+/* `stored` is the group's entry as the scale kind defines it, in its low 1, 2, 4 or 8 bytes. */
+void panel_store_scale(const matrix_layout *layout, uint8_t *panel, uint32_t row, uint32_t group, uint64_t stored);
 
 /* Stores `count` rows of one panel. `codes` has, for each of them, one element for each column, padding included: a
  * byte for integer codes, else a float of their type. */

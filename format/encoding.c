@@ -1,18 +1,39 @@
 #include "format/encoding.h"
 
+#include "common/half.h"
 #include "common/memory.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 const char *const code_kind_names[CODE_KINDS] = {
-    [CODES_F32] = "f32",         [CODES_F16] = "f16",     [CODES_BF16] = "bf16",
-    [CODES_UNIFORM] = "uniform", [CODES_TABLE] = "table", [CODES_CODEBOOK] = "codebook",
+    [CODES_F32] = "f32",
+    [CODES_F16] = "f16",
+    [CODES_BF16] = "bf16",
+    [CODES_UNIFORM] = "uniform",
+    [CODES_TABLE] = "table",
+    [CODES_CODEBOOK] = "codebook",
+    [CODES_MINIFLOAT] = "minifloat",
 };
 
 const char *const scale_kind_names[SCALE_KINDS] = {
-    [SCALES_NONE] = "none", [SCALES_BF16] = "bf16",     [SCALES_BF16_OFFSET] = "bf16+offset",
-    [SCALES_F32] = "f32",   [SCALES_NESTED] = "nested", [SCALES_BF16_SHIFT] = "bf16+shift",
+    [SCALES_NONE] = "none",
+    [SCALES_BF16] = "bf16",
+    [SCALES_BF16_OFFSET] = "bf16+offset",
+    [SCALES_F32] = "f32",
+    [SCALES_NESTED] = "nested",
+    [SCALES_BF16_SHIFT] = "bf16+shift",
+    [SCALES_F24_ZERO] = "f24+zero",
+    [SCALES_F32_OFFSET] = "f32+offset",
+};
+
+const char *const input_kind_names[INPUT_KINDS] = {
+    [INPUTS_FLOAT] = "float",
+    [INPUTS_INT8] = "int8",
+    [INPUTS_INT8_PROMPT] = "int8-prompt",
+    [INPUTS_INT8_ASYMMETRIC] = "int8-asymmetric",
+    [INPUTS_INT8_OUTLIERS] = "int8-outliers",
+    [INPUTS_FLOAT8] = "float8",
 };
 
 static const struct {
@@ -24,6 +45,7 @@ static const struct {
     [CODES_UNIFORM] = {1, 8, 0},
     [CODES_TABLE] = {TABLE_BITS, TABLE_BITS, TABLE_ENTRIES * sizeof(float)},
     [CODES_CODEBOOK] = {MIN_CODEBOOK_BITS, MAX_CODEBOOK_BITS, 0},
+    [CODES_MINIFLOAT] = {6, 8, 0},
 };
 
 /* Fitted to normally distributed weights under searched scales and shifts, by Lloyd's method and then in whole steps.
@@ -37,9 +59,18 @@ static const float codebooks[MAX_CODEBOOK_BITS + 1][MAX_CODEBOOK_ENTRIES] = {
 };
 
 static const uint32_t bytes_per_scale[SCALE_KINDS] = {
-    [SCALES_NONE] = 0, [SCALES_BF16] = 2,   [SCALES_BF16_OFFSET] = 4,
-    [SCALES_F32] = 4,  [SCALES_NESTED] = 1, [SCALES_BF16_SHIFT] = 2,
+    [SCALES_NONE] = 0,   [SCALES_BF16] = 2,       [SCALES_BF16_OFFSET] = 4, [SCALES_F32] = 4,
+    [SCALES_NESTED] = 1, [SCALES_BF16_SHIFT] = 2, [SCALES_F24_ZERO] = 4,    [SCALES_F32_OFFSET] = 8,
 };
+
+uint32_t zero_point_entry(float scale, uint32_t zero, uint32_t bits) {
+    return bits_of_float(scale) | ((1U << (bits - 1)) - zero + (uint32_t)-LOWEST_ZERO_SHIFT);
+}
+
+bool encoding_equals(encoding a, encoding b) {
+    return a.codes == b.codes && a.bits == b.bits && a.scales == b.scales && a.group == b.group &&
+           a.column_scales == b.column_scales && encodings_prepare_alike(a, b);
+}
 
 encoding encoding_of_floats(code_kind codes) {
     return (encoding){.codes = codes, .bits = code_traits[codes].max_bits, .scales = SCALES_NONE};
@@ -47,20 +78,28 @@ encoding encoding_of_floats(code_kind codes) {
 
 static bool check_encoding(encoding stored, qerror *err) {
     const char *codes = code_kind_names[stored.codes];
-    if (stored.bits < code_traits[stored.codes].min_bits || stored.bits > code_traits[stored.codes].max_bits)
+    if (stored.bits < code_traits[stored.codes].min_bits || stored.bits > code_traits[stored.codes].max_bits ||
+        (stored.codes == CODES_MINIFLOAT && stored.bits % 2))
         return fail(err, "%s codes cannot have %" PRIu32 " bits", codes, stored.bits);
-    if (encoding_is_float(stored) != (stored.scales == SCALES_NONE))
+    if (encoding_is_float(stored) != (stored.scales == SCALES_NONE) ||
+        (stored.codes == CODES_MINIFLOAT && stored.scales != SCALES_BF16 && stored.scales != SCALES_F32))
         return fail(err, "%s codes cannot have scales of the kind %s", codes, scale_kind_names[stored.scales]);
     if (encoding_is_float(stored) && stored.group) return fail(err, "%s codes cannot have groups", codes);
     if (stored.rotated && (encoding_is_float(stored) || stored.column_scales))
         return fail(err, "a matrix of floats, or with column scales, cannot be rotated");
+    if (stored.reordered && (encoding_is_float(stored) || stored.column_scales || stored.rotated))
+        return fail(err, "a matrix of floats, with column scales or rotated cannot be reordered");
+    if (stored.inputs != INPUTS_FLOAT && encoding_is_float(stored))
+        return fail(err, "a matrix of floats cannot round its inputs");
     if (stored.group % BLOCK_COLUMNS || stored.group > MAX_MATRIX_SIDE)
         return fail(err, "a group of %" PRIu32 " columns is not a multiple of 32 up to 2^24", stored.group);
     return true;
 }
 
 static size_t column_scale_bytes(const matrix_layout *layout) {
-    return layout->encoding.column_scales ? ROUND_UP(layout->columns * sizeof(float), LINE_BYTES) : 0;
+    return layout->encoding.column_scales || layout->encoding.reordered
+               ? ROUND_UP(layout->columns * sizeof(float), LINE_BYTES)
+               : 0;
 }
 
 size_t column_scale_offset(const matrix_layout *layout) {

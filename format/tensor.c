@@ -96,11 +96,12 @@ static bool order_from_json(const cJSON *object, head_order *order, qerror *err)
 
 static bool matrix_from_json(const cJSON *matrix, qtensor *tensor, qerror *err) {
     encoding stored = {0};
-    int codes, scales;
+    int codes, scales, inputs;
     uint32_t rows, columns;
     const cJSON *order = json_member(matrix, "source_order");
     if (!json_need_choice(matrix, "codes", code_kind_names, CODE_KINDS, &codes, err) ||
         !json_need_choice(matrix, "scales", scale_kind_names, SCALE_KINDS, &scales, err) ||
+        !json_need_choice(matrix, "inputs", input_kind_names, INPUT_KINDS, &inputs, err) ||
         !json_need_u32(matrix, "bits", 1, 32, &stored.bits, err) ||
         !json_need_u32(matrix, "group", 0, MAX_MATRIX_SIDE, &stored.group, err) ||
         !json_need_u32(matrix, "rows", 1, MAX_MATRIX_SIDE, &rows, err) ||
@@ -108,14 +109,16 @@ static bool matrix_from_json(const cJSON *matrix, qtensor *tensor, qerror *err) 
         !json_need_u32(matrix, "slices", 1, MAX_MATRIX_SIDE, &tensor->slices, err) ||
         !json_get_bool(matrix, "column_scales", &stored.column_scales, err) ||
         !json_get_bool(matrix, "rotated", &stored.rotated, err) ||
+        !json_get_bool(matrix, "reordered", &stored.reordered, err) ||
         !json_get_bool(matrix, "transposed", &tensor->transposed, err) ||
         (order && !order_from_json(order, &tensor->source_order, err)))
         return false;
     /* A field from a later release may change what the bytes mean, so it cannot be skipped. */
-    if (cJSON_GetArraySize(matrix) != (order ? 11 : 10))
+    if (cJSON_GetArraySize(matrix) != (order ? 13 : 12))
         return fail(err, "\"matrix\" must have exactly the known fields");
     stored.codes = (code_kind)codes;
     stored.scales = (scale_kind)scales;
+    stored.inputs = (input_kind)inputs;
     return matrix_layout_init(&tensor->layout, stored, rows, columns, err);
 }
 
@@ -128,6 +131,8 @@ static cJSON *matrix_to_json(const qtensor *tensor) {
     cJSON_AddNumberToObject(matrix, "group", stored.group);
     cJSON_AddBoolToObject(matrix, "column_scales", stored.column_scales);
     cJSON_AddBoolToObject(matrix, "rotated", stored.rotated);
+    cJSON_AddBoolToObject(matrix, "reordered", stored.reordered);
+    cJSON_AddStringToObject(matrix, "inputs", input_kind_names[stored.inputs]);
     cJSON_AddNumberToObject(matrix, "slices", tensor->slices);
     cJSON_AddNumberToObject(matrix, "rows", tensor->layout.rows);
     cJSON_AddNumberToObject(matrix, "columns", tensor->layout.columns);

@@ -41,6 +41,7 @@ typedef struct {
     const clip_metric *metric;
     const float *triangle;
     weight_group weights;
+    grid_form form;
     grid whole;
 } group_search;
 
@@ -97,7 +98,7 @@ VECTORIZED static grid search_group(const group_search *search, bool tries_hqq) 
     cut_square square = {0, 0, MIN_OF(FIRST_SPACING_IN_STEPS / steps, MAX_CUT / TRIALS_A_SIDE)}, centre = square;
     trial_grids trials;
     for (int round = 0; round < ROUNDS; round++) {
-        trials = cut_grids(search->weights, search->whole.middle, square);
+        trials = cut_grids(search->weights, search->form, square);
         int winner = keep_best(search, &trials, &best);
         if (winner >= 0) centre = cut_of(square, winner);
         square.spacing *= REFINEMENT;
@@ -112,8 +113,9 @@ VECTORIZED static grid search_group(const group_search *search, bool tries_hqq) 
     return best.fit;
 }
 
-grid clip_search(const clip_metric *metric, size_t group_index, weight_group weights, grid whole, bool tries_hqq) {
+grid clip_search(const clip_metric *metric, size_t group_index, weight_group weights, grid_form form, bool tries_hqq) {
+    grid whole = min_max_grid(weights, form);
     if (inverse_of(whole.scale) == 0) return whole;
     const float *triangle = metric->triangles + group_index * metric->group * metric->group;
-    return search_group(&(group_search){metric, triangle, weights, whole}, tries_hqq);
+    return search_group(&(group_search){metric, triangle, weights, form, whole}, tries_hqq);
 }

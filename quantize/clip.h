@@ -15,5 +15,5 @@ clip_metric clip_metric_make(const host_math *math, const input_stats *input, co
                              uint32_t group);
 void clip_metric_free(clip_metric *metric);
 
-/* Never worse than `whole`, the grid that reaches every weight. With `tries_hqq`, HQQ's offsets compete too. */
-grid clip_search(const clip_metric *metric, size_t group_index, weight_group weights, grid whole, bool tries_hqq);
+/* Never worse than the grid that reaches every weight. With `tries_hqq`, HQQ's offsets compete too. */
+grid clip_search(const clip_metric *metric, size_t group_index, weight_group weights, grid_form form, bool tries_hqq);

@@ -25,14 +25,14 @@ ALWAYS_INLINE trial_grids choose_trials(const row_encoder *encoder, const float 
         codebook_shortlist(encoder->book, targets, count, &trials);
         return trials;
     }
-    float middle = (float)(1 << (encoder->layout->encoding.bits - 1));
-    float spacing = MIN_OF(CUT_STEPS / (2 * middle - 1), MAX_CUT / TRIALS_A_SIDE);
-    return cut_grids(measure_group(targets, count), middle, (cut_square){-spacing, -spacing, spacing});
+    grid_form form = grid_form_of(encoder->layout->encoding);
+    float spacing = MIN_OF(CUT_STEPS / (2 * form.middle - 1), MAX_CUT / TRIALS_A_SIDE);
+    return cut_grids(measure_group(targets, count), form, (cut_square){-spacing, -spacing, spacing});
 }
 
 ALWAYS_INLINE void find_levels(const row_encoder *encoder, trial_lanes steps) {
     if (encoder->layout->encoding.codes == CODES_UNIFORM) {
-        float middle = (float)(1 << (encoder->layout->encoding.bits - 1));
+        float middle = grid_form_of(encoder->layout->encoding).middle;
 #pragma omp simd
         for (size_t t = 0; t < TRIALS; t++)
             steps[t] = nearest_level(steps[t], middle);
@@ -114,7 +114,7 @@ static void round_in_row(const group_places *group, const gptq_band *band, size_
         errors[j] = weights[j] - band->decoded[at];
     }
     panel_store_scale(layout, band->panels + row / PANEL_ROWS * layout->panel_bytes, (uint32_t)row,
-                      columns[0] / layout->encoding.group, entry_of_grid(fit));
+                      columns[0] / layout->encoding.group, entry_of_grid(fit, layout->encoding));
 }
 
 void gptq_round(const row_encoder *encoder, const feedback *input, const gptq_band *band) {

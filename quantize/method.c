@@ -1,6 +1,7 @@
 #include "quantize/method.h"
 
 #include "format/encode.h"
+#include "format/minifloat.h"
 #include "quantize/hqq.h"
 #include "quantize/nf4.h"
 
@@ -28,6 +29,29 @@ ALWAYS_INLINE float choose_nf4(grid fit, float inverse, float value, int32_t *co
     return (odd ? c1 : c0) * fit.scale;
 }
 
+/* The table's magnitudes are not in order, so this goes through them from the least up. */
+ALWAYS_INLINE float choose_fp4(grid fit, float inverse, float value, int32_t *code) {
+    static const int32_t rising[] = {0, 1, 6, 7, 4, 5, 2, 3};
+    float twice = 2 * fabsf(value * inverse), level = 0;
+    int32_t magnitude = 0;
+    UNROLLED for (size_t i = 1; i < COUNT_OF(rising); i++) {
+        bool is_nearer = twice > fp4_levels[rising[i - 1]] + fp4_levels[rising[i]];
+        magnitude = is_nearer ? rising[i] : magnitude;
+        level = is_nearer ? fp4_levels[rising[i]] : level;
+    }
+    bool is_negative = (value * inverse < 0) & (magnitude != 0);
+    *code = magnitude + TABLE_ENTRIES / 2 * is_negative;
+    return (is_negative ? -level : level) * fit.scale;
+}
+
+ALWAYS_INLINE float choose_fp6(grid fit, float inverse, float value, int32_t *code) {
+    return minifloat_nearest(6, value * inverse, code) * fit.scale;
+}
+
+ALWAYS_INLINE float choose_float8(grid fit, float inverse, float value, int32_t *code) {
+    return minifloat_nearest(8, value * inverse, code) * fit.scale;
+}
+
 ALWAYS_INLINE void choose_codes(code_chooser *choose, weight_group group, grid fit, uint8_t *restrict codes,
                                 float *restrict decoded) {
     float inverse = inverse_of(fit.scale);
@@ -39,18 +63,33 @@ ALWAYS_INLINE void choose_codes(code_chooser *choose, weight_group group, grid f
     }
 }
 
+ALWAYS_INLINE grid choose_grid(const row_encoder *encoder, size_t group_index, weight_group group) {
+    grid_form form = grid_form_of(encoder->layout->encoding);
+    if (encoder->clipping)
+        return clip_search(encoder->clipping, group_index, group, form, encoder->method == METHOD_HQQ);
+    switch (encoder->method) {
+    case METHOD_SYMMETRIC: return symmetric_grid(group, form.middle);
+    case METHOD_QUANTO: return quanto_grid(group, form.middle);
+    case METHOD_HQQ: return hqq_grid(group, min_max_grid(group, form));
+    case METHOD_MINIFLOAT:
+        return (grid){
+            .scale = round_to_bf16(MAX_OF(group.high, -group.low) / MINIFLOAT_LARGEST(encoder->layout->encoding.bits))};
+    default: return min_max_grid(group, form);
+    }
+}
+
 /* Returns the group's entry among the panel's scales. */
 ALWAYS_INLINE uint32_t encode_group(const row_encoder *encoder, size_t group_index, weight_group group, uint8_t *codes,
                                     float *decoded) {
     encoding stored = encoder->layout->encoding;
-    float middle = (float)(1 << (stored.bits - 1));
-    grid fit = encoder->method == METHOD_SYMMETRIC ? grid_around(group, 0, middle) : min_max_grid(group, middle);
-    if (encoder->clipping)
-        fit = clip_search(encoder->clipping, group_index, group, fit, encoder->method == METHOD_HQQ);
-    else if (encoder->method == METHOD_HQQ)
-        fit = hqq_grid(group, fit);
-    choose_codes(choose_uniform, group, fit, codes, decoded);
-    return entry_of_grid(fit);
+    grid fit = choose_grid(encoder, group_index, group);
+    if (stored.codes == CODES_UNIFORM)
+        choose_codes(choose_uniform, group, fit, codes, decoded);
+    else if (stored.bits == 8)
+        choose_codes(choose_float8, group, fit, codes, decoded);
+    else
+        choose_codes(choose_fp6, group, fit, codes, decoded);
+    return entry_of_grid(fit, stored);
 }
 
 VECTORIZED static void encode_groups(const row_encoder *encoder, uint32_t row, const row_buffers *data,
@@ -89,7 +128,7 @@ VECTORIZED static void encode_codebook(const row_encoder *encoder, uint32_t row,
     }
 }
 
-VECTORIZED static void encode_nf4(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel) {
+VECTORIZED static void encode_table(const row_encoder *encoder, uint32_t row, const row_buffers *data, uint8_t *panel) {
     enum { AT_ONCE = 64 };
     const matrix_layout *layout = encoder->layout;
     size_t width = (size_t)layout->group_blocks * BLOCK_COLUMNS;
@@ -107,7 +146,10 @@ VECTORIZED static void encode_nf4(const row_encoder *encoder, uint32_t row, cons
             size_t first = (start + i) * width;
             weight_group members = {data->values + first, .count = MIN_OF(width, layout->columns - first)};
             grid fit = {.scale = is_nested ? scales[i] : largest_magnitude(members.values, members.count)};
-            choose_codes(choose_nf4, members, fit, (uint8_t *)data->codes + first, data->decoded + first);
+            if (encoder->method == METHOD_NF4)
+                choose_codes(choose_nf4, members, fit, (uint8_t *)data->codes + first, data->decoded + first);
+            else
+                choose_codes(choose_fp4, members, fit, (uint8_t *)data->codes + first, data->decoded + first);
             panel_store_scale(layout, panel, row, start + i, is_nested ? entries[i] : bits_of_float(fit.scale));
         }
     }
@@ -163,7 +205,7 @@ void encode_row(const row_encoder *encoder, uint32_t row, const row_buffers *dat
     else if (encoder->method == METHOD_CODEBOOK)
         encode_codebook(encoder, row, data, panel);
     else
-        (encoder->method == METHOD_NF4 ? encode_nf4 : encode_groups)(encoder, row, data, panel);
+        (codes == CODES_TABLE ? encode_table : encode_groups)(encoder, row, data, panel);
 }
 
 float method_limit(const row_encoder *encoder) {
@@ -171,11 +213,12 @@ float method_limit(const row_encoder *encoder) {
     return encoder->method == METHOD_KEEP ? FLT_MAX : 1e30F;
 }
 
-void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, const float *column_scales,
-                         uint8_t *prefix) {
+void matrix_write_prefix(const row_encoder *encoder, const float *column_scales, uint8_t *prefix) {
+    const matrix_layout *layout = encoder->layout;
     if (layout->encoding.column_scales)
         memcpy(prefix + column_scale_offset(layout), column_scales, layout->columns * sizeof *column_scales);
-    if (layout->encoding.codes == CODES_TABLE) memcpy(prefix, nf4_levels, sizeof nf4_levels);
+    if (layout->encoding.codes == CODES_TABLE)
+        memcpy(prefix, encoder->method == METHOD_NF4 ? nf4_levels : fp4_levels, sizeof nf4_levels);
     if (layout->encoding.scales == SCALES_NESTED)
-        nested_scales_fit(group_peaks, (size_t)layout->rows * layout->groups, prefix + layout->nested_offset);
+        nested_scales_fit(encoder->group_peaks, (size_t)layout->rows * layout->groups, prefix + layout->nested_offset);
 }

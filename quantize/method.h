@@ -19,17 +19,15 @@ typedef struct {
     const matrix_layout *layout;
     const uint8_t *prefix;       /* from matrix_write_prefix() */
     const clip_metric *clipping; /* or NULL */
-    const float *group_peaks;    /* as that function got them */
+    const float *group_peaks;    /* under SCALES_NESTED: the largest_magnitude() of every group, row after row */
     const codebook *book;        /* for METHOD_CODEBOOK, else NULL */
 } row_encoder;
 
 /* The largest magnitude that a method takes: beyond it, a decoded weight could be infinite. */
 float method_limit(const row_encoder *encoder);
 
-/* SCALES_NESTED depends on the whole matrix: it needs the largest_magnitude() of every group, row after row. Either
- * array is read only if the encoding needs it. `prefix` is zeroed and has layout->prefix_bytes. */
-void matrix_write_prefix(const matrix_layout *layout, const float *group_peaks, const float *column_scales,
-                         uint8_t *prefix);
+/* `column_scales` is read only if the encoding has them. `prefix` is zeroed and has layout->prefix_bytes. */
+void matrix_write_prefix(const row_encoder *encoder, const float *column_scales, uint8_t *prefix);
 
 /* Each array has an element for each column, padding included. */
 typedef struct {

@@ -1,4 +1,4 @@
-/* NormalFloat-4 and its double quantization (Dettmers et al., QLoRA, 2023), with bitsandbytes' constants. */
+/* NormalFloat-4, FP4 and their double quantization (Dettmers et al., QLoRA, 2023), with bitsandbytes' constants. */
 #pragma once
 
 #include "format/encoding.h"
@@ -20,6 +20,11 @@ static const float nf4_levels[TABLE_ENTRIES] = {
     0.5626170039176941F,
     0.7229568362236023F,
     1.0F,
+};
+
+static const float fp4_levels[TABLE_ENTRIES] = {
+    0, 0.0625F / 12,  8.0F / 12,  1,  4.0F / 12,  0.5F,  2.0F / 12,  0.25F,
+    0, -0.0625F / 12, -8.0F / 12, -1, -4.0F / 12, -0.5F, -2.0F / 12, -0.25F,
 };
 
 /* Writes a nested_scales and the second-level scales that follow it, for the exact scales of all groups. */

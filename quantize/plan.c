@@ -34,10 +34,11 @@ static bool choose_scheme(inventory_item *item, const rule *named, const scheme 
     item->must_rotate = named && named->scheme.encoding.rotated;
     if (named)
         item->scheme = named->scheme;
-    else if (fallback && item->role == ROLE_LINEAR)
+    else if (fallback && item->role != ROLE_ON_REQUEST)
         item->scheme = *fallback;
-    else if (fallback && item->role == ROLE_VOCABULARY)
-        item->scheme = scheme_for_vocabulary(*fallback, (uint32_t)MIN_OF(shape->sides[1], MAX_MATRIX_SIDE));
+    if (item->role == ROLE_VOCABULARY && (!named || item->scheme.covers_vocabulary))
+        item->scheme = scheme_for_vocabulary(item->scheme, (uint32_t)MIN_OF(shape->sides[1], MAX_MATRIX_SIDE));
+    item->scheme.covers_vocabulary = false;
     return true;
 }
 
@@ -70,7 +71,8 @@ static bool lay_out(inventory *stock, size_t index, qerror *err) {
     tensor->is_matrix = item->role != ROLE_PLAIN && (!keeps || index < stock->network_count);
     if (!tensor->is_matrix) return tensor_measure(tensor, err);
     uint64_t columns = column_count(item, tensor);
-    return matrix_layout_init(&tensor->layout, keeps ? encoding_of_floats(tensor->type->codes) : item->scheme.encoding,
+    return matrix_layout_init(&tensor->layout,
+                              keeps ? encoding_of_floats(tensor->type->codes) : scheme_encoding(item->scheme, columns),
                               tensor->shape.elements / tensor->slices / columns, columns, err) &&
            tensor_measure(tensor, err);
 }
@@ -122,8 +124,14 @@ bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallbac
 
 static bool settle_stack(inventory *stock, const linear_stack *stack, qerror *err) {
     const qtensor *plain = NULL;
-    for (uint32_t i = 0; i < stack->count; i++)
-        if (!stack->parts[i].weight->layout.encoding.rotated) plain = stack->parts[i].weight;
+    for (uint32_t i = 0; i < stack->count; i++) {
+        const qtensor *part = stack->parts[i].weight, *first = stack->parts[0].weight;
+        if (part->layout.encoding.inputs != first->layout.encoding.inputs)
+            return fail(err,
+                        "%s and %s read one input, but %s and %s round it differently; give them schemes that agree",
+                        first->name, part->name, first->scheme, part->scheme);
+        if (!part->layout.encoding.rotated) plain = part;
+    }
     for (uint32_t i = 0; plain && i < stack->count; i++) {
         size_t index = inventory_index(stock, stack->parts[i].weight);
         inventory_item *item = &stock->items[index];

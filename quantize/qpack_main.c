@@ -5,6 +5,7 @@
 #include "format/report.h"
 #include "quantize/pack.h"
 #include "quantize/plan.h"
+#include "quantize/scheme_aliases.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -39,6 +40,15 @@ static void print_note(const char *text) {
     fputs("qpack: ", stderr);
     text_print_line(stderr, text);
     fputc('\n', stderr);
+}
+
+static void note_alias(const char *name) {
+    scheme ours;
+    qerror err;
+    if (!scheme_is_alias(name) || !scheme_parse(name, &ours, &err)) return;
+    char *note = must_format("%s is %s here", name, scheme_name(ours).text);
+    print_note(note);
+    free(note);
 }
 
 static const char *const goal_options[] = {[GOAL_SIZE] = "--size", [GOAL_BITS] = "--bits", [GOAL_SQNR] = "--min-sqnr"};
@@ -137,9 +147,12 @@ int main(int argc, char **argv) {
             "Quantizes a model into one file. IN is a Hugging Face folder, a .safetensors file, or owner/model in\n"
             "the local Hugging Face cache. Without options, the scheme is " DEFAULT_SCHEME ".\n",
         .examples = "Schemes (G is 32, 64, 128 or 256; B is 1 to 8):\n"
-                    "  none  bf16  f16  int8wo[-G]  int4wo[-G][-hqq]  uintx-B-G[-hqq]  nf4[-G][-single]\n"
-                    "  codebook[-B[-G]]  gptq-B[-G]  gptq-codebook-B-G  awq-uintB[-G][-hqq]\n"
-                    "  A quantized scheme other than AWQ may end in -rot.\n\n"
+                    "  none  bf16  f16  codebook[-B[-G]]  gptq-codebook-B-G  gptq-B[-G]  awq-uintB[-G][-hqq]\n"
+                    "  int8wo[-G]  embed-int8wo  int4wo[-G][-hqq]  uintx-B[-G][-hqq]  intx-B[-G]  qint2  qint4\n"
+                    "  nf4[-G][-single]  fp4[-G][-single]  fp6  float8wo\n"
+                    "  With rounded inputs: int8dq  int8dq_prefill_wo_decode  llm-int8  float8dq-row  int4dq-8\n"
+                    "  marlin_qqq[-G]  intxdq-B[-G][-asym]\n"
+                    "  A quantized scheme other than AWQ may end in -rot. torchao's and quanto's names work too.\n\n"
                     "Examples:\n"
                     "  qpack HuggingFaceTB/SmolLM2-135M-Instruct smol.qm\n"
                     "  qpack model/ model.qm --size 4.5G --calib text.txt\n"
@@ -173,6 +186,9 @@ int main(int argc, char **argv) {
             print_note("the scheme is the default, " DEFAULT_SCHEME
                        "; --size or --bits takes longer, and keeps more quality");
         if (scheme_text && rules.has_default) print_note("-q has no effect, because the rules have a \"_default\"");
+        if (scheme_text) note_alias(scheme_text);
+        for (size_t i = 0; i < rules.alias_count; i++)
+            note_alias(rules.aliases[i]);
         note_choices(&job, &request, &how, dry_run);
         note_calibration(&job, &how, tokens != UNSET);
         if (job.limitation.size) print_note(job.limitation.data);

@@ -1,5 +1,6 @@
 #include "quantize/rules.h"
 
+#include "quantize/scheme_aliases.h"
 #include "quantize/torchao_config.h"
 
 #include <fnmatch.h>
@@ -26,14 +27,13 @@ static bool check_fields(const cJSON *object, const char *const *known, qerror *
 }
 
 static bool read_quanto_entry(const cJSON *entry, scheme *out, qerror *err) {
-    static const char *const types[] = {"none", "qint8", "qint4", "qint2"};
-    static const char *const schemes[] = {"none", "int8wo", "int4wo-128", "uintx-2-128"};
+    static const char *const types[] = {"none", "qint8", "qint4", "qint2", "qfloat8", "qfloat8_e4m3fn"};
     int type, activations;
     return check_fields(entry, (const char *const[]){"weights", "activations", NULL}, err) &&
            json_need_choice(entry, "weights", types, COUNT_OF(types), &type, err) &&
            (!json_member(entry, "activations") ||
             json_need_choice(entry, "activations", types, 1, &activations, err)) &&
-           scheme_parse(schemes[type], out, err);
+           scheme_parse(types[type], out, err);
 }
 
 static bool read_own_entry(const cJSON *entry, scheme *out, qerror *err) {
@@ -71,7 +71,16 @@ static bool compile_regex(rule *target, qerror *err) {
     return fail(err, "not a regular expression: %s, at character %zu", (const char *)reason, offset);
 }
 
+static void remember_alias(rule_set *set, const cJSON *value) {
+    const char *name = cJSON_IsString(value) ? value->valuestring : json_text(value, "scheme");
+    for (size_t i = 0; name && i < set->alias_count; i++)
+        if (strcmp(set->aliases[i], name) == 0) return;
+    if (name && set->alias_count < COUNT_OF(set->aliases) && scheme_is_alias(name))
+        set->aliases[set->alias_count++] = arena_format(&set->memory, "%s", name);
+}
+
 static bool read_rule(rule_set *set, const cJSON *entry, qerror *err) {
+    remember_alias(set, entry);
     if (strcmp(entry->string, DEFAULT_KEY) == 0) {
         set->has_default = true;
         return read_scheme(entry, &set->fallback, err);

@@ -24,7 +24,9 @@ typedef struct {
     size_t pattern_count;
     name_index by_name;
     bool has_default;
-    scheme fallback; /* "_default" */
+    scheme fallback;         /* "_default" */
+    const char *aliases[16]; /* the first few names of other tools' schemes that the rules use */
+    size_t alias_count;
 } rule_set;
 
 /* Reads our own rules, quanto's quantization_map.json or a torchao quantization_config. Free the set either way. */

@@ -10,7 +10,10 @@ typedef enum {
     METHOD_SYMMETRIC,
     METHOD_MIN_MAX,
     METHOD_HQQ,
+    METHOD_QUANTO, /* like METHOD_MIN_MAX, with a group that follows from the row's length */
     METHOD_NF4,
+    METHOD_FP4,
+    METHOD_MINIFLOAT,
     METHOD_CODEBOOK,
 } method;
 
@@ -18,14 +21,15 @@ typedef enum {
 typedef struct {
     method method;
     encoding encoding;
-    bool awq;     /* the method then works on rescaled columns, and clips each group */
-    bool gptq;    /* it then feeds each column's error back to the others */
-    bool is_open; /* a search is to choose its bits and its group. That is no part of its name */
+    bool awq;               /* the method then works on rescaled columns, and clips each group */
+    bool gptq;              /* it then feeds each column's error back to the others */
+    bool covers_vocabulary; /* as a default, it is no wider there. That is no part of a tensor's scheme */
+    bool is_open;           /* a search is to choose its bits and its group. That is no part of its name */
 } scheme;
 
 #define DEFAULT_SCHEME "codebook-4-32"
 
-/* An unknown name is an error that suggests the nearest. */
+/* Also takes the names of scheme_aliases.h. An unknown name is an error that suggests the nearest. */
 bool scheme_parse(const char *name, scheme *out, qerror *err);
 
 /* The one spelling that scheme_parse() reads back as this scheme. */
@@ -45,6 +49,9 @@ bool scheme_set_group(scheme *chosen, uint32_t group, qerror *err);
 bool scheme_set_hqq(scheme *chosen, bool hqq, qerror *err);
 bool scheme_set_double_quant(scheme *chosen, bool double_quant, qerror *err);
 bool scheme_set_rotation(scheme *chosen, bool rotated, qerror *err);
+
+/* The encoding of a matrix with this many columns. */
+encoding scheme_encoding(scheme chosen, uint64_t columns);
 
 /* What an embedding or output head of this width gets when the linear layers get `body`. */
 scheme scheme_for_vocabulary(scheme body, uint32_t width);

@@ -158,7 +158,7 @@ static bool encode_band_with_feedback(const void *context, band_reader *reader, 
 static bool encode_matrix(const matrix_job *job, const source_matrix *matrix, uint8_t *prefix, qerror *err) {
     const matrix_layout *layout = matrix->layout;
     if (job->group_peaks && !for_each_band(matrix, 0, measure_band, job, err)) return false;
-    matrix_write_prefix(layout, job->group_peaks, job->column_inverses, prefix);
+    matrix_write_prefix(&job->encoder, job->column_inverses, prefix);
     return put(job->to, job->offset, prefix, layout->prefix_bytes, err) &&
            (job->change.feedback
                 ? for_each_band(matrix, feedback_scratch_bytes(layout), encode_band_with_feedback, job, err)

@@ -89,6 +89,15 @@ ALWAYS_INLINE vf load_nested_scales(const matrix_view *matrix, const uint8_t *en
     return mapped * second_level + nested_of(matrix)->mean;
 }
 
+ALWAYS_INLINE vf load_every_second(const uint8_t *pairs, size_t first) {
+    float both[2 * LANES], picked[LANES];
+    memcpy(both, pairs, sizeof both);
+    UNROLLED for (size_t lane = 0; lane < LANES; lane++) {
+        picked[lane] = both[2 * lane + first];
+    }
+    return vf_load(picked);
+}
+
 /* Groups must be asked for in rising order. */
 ALWAYS_INLINE void load_scales(const matrix_view *matrix, panel_view *panel, size_t group, strip_scales out[STRIPS]) {
     const uint8_t *entries = panel->scales + group * matrix->layout->group_bytes;
@@ -108,6 +117,14 @@ ALWAYS_INLINE void load_scales(const matrix_view *matrix, panel_view *panel, siz
             if (kind == SCALES_BF16_SHIFT) offset = scale * vf_from_vi(SHIFT_OF((vi)halves));
             break;
         }
+        case SCALES_F24_ZERO:
+            scale = (vf)(vu_load(entries + s * VECTOR_BYTES) & F24_BITS);
+            offset = scale * vf_from_vi(ZERO_SHIFT_OF((vi)vu_load(entries + s * VECTOR_BYTES)));
+            break;
+        case SCALES_F32_OFFSET:
+            scale = load_every_second(entries + 2 * s * VECTOR_BYTES, 0);
+            offset = load_every_second(entries + 2 * s * VECTOR_BYTES, 1);
+            break;
         case SCALES_F32: scale = vf_load(entries + s * VECTOR_BYTES); break;
         default: scale = load_nested_scales(matrix, entries + s * LANES, panel->second_level[s]);
         }

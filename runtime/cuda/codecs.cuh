@@ -14,6 +14,7 @@
  */
 #pragma once
 
+#include "format/minifloat.h"
 #include "runtime/cuda/operands.cuh"
 
 constexpr uint32_t BLOCK_OCTETS = BLOCK_COLUMNS / OCTET_COLUMNS;
@@ -125,6 +126,23 @@ template <uint32_t BITS> struct uniform_codec : integer_codes<BITS> {
     }
 };
 
+template <uint32_t BITS> struct minifloat_codec : integer_codes<BITS> {
+    static constexpr float UNIT = MINIFLOAT_UNIT(BITS), MIDDLE = 0, UPPER_WEIGHT = 1;
+
+    /* Adding multiples of a sign bit moves it up to where an f16 has its own. */
+    static DEVICE uint32_t pair(const uint32_t (&octet)[2], uint32_t pair, uint32_t) {
+        uint32_t quad = octet[pair / 2];
+        if (BITS == 6) return __byte_perm(quad + (quad & 0x20202020) * 3, 0, pair % 2 ? 0x3424 : 0x1404);
+        uint32_t codes = __byte_perm(quad, 0, pair % 2 ? 0x4342 : 0x4140);
+        return (codes + (codes & 0x00800080)) << MINIFLOAT_SHIFT(BITS);
+    }
+
+    static DEVICE float level(const uint32_t (&octet)[2], uint32_t column, const float *) {
+        float2 both = floats_of_f16_pair(pair(octet, column / 2, 0));
+        return (column % 2 ? both.y : both.x) * UNIT;
+    }
+};
+
 /* Levels are looked up in shared memory. Up to four bits, an entry is the pair of levels for a pair of codes, and has a
  * copy in each lane's own bank. Five bits would make that too large, but single levels fill the banks just once. */
 constexpr uint32_t MAX_PAIRED_BITS = 4, PAIR_ENTRY_BYTES = LANES * sizeof(uint32_t);
@@ -187,6 +205,8 @@ template <typename Visitor> DEVICE void with_float_codec(const encoding &stored,
 }
 
 template <typename Visitor> DEVICE void with_integer_codec(const encoding &stored, Visitor visit) {
+    if (stored.codes == CODES_MINIFLOAT)
+        return stored.bits == 8 ? visit(minifloat_codec<8>()) : visit(minifloat_codec<6>());
     if (stored.codes != CODES_UNIFORM) {
         if (stored.bits == 4) return visit(lookup_codec<4>());
         if (stored.bits == 3) return visit(lookup_codec<3>());

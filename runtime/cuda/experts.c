@@ -23,12 +23,10 @@ void cuda_blend(backend *self, const row_blend *how, const float *in, float *out
 }
 
 static bool same_form(const matrix_layout *a, const matrix_layout *b) {
-    const encoding *x = &a->encoding, *y = &b->encoding;
     for (size_t i = 0; i < MAX_CODEBOOK_ENTRIES; i++)
         if (a->codebook[i] != b->codebook[i]) return false;
-    return a->rows == b->rows && a->columns == b->columns && x->codes == y->codes && x->bits == y->bits &&
-           x->scales == y->scales && x->group == y->group && x->column_scales == y->column_scales &&
-           x->rotated == y->rotated;
+    return a->rows == b->rows && a->columns == b->columns && encoding_equals(a->encoding, b->encoding) &&
+           !a->encoding.reordered;
 }
 
 /* Appends the stack's addresses, if one launch can serve both it and `first`. */

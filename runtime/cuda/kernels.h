@@ -25,13 +25,14 @@ typedef struct {
 /* (block * group_reciprocal) >> GROUP_RECIPROCAL_BITS is block / group_blocks, for both up to 2^19. */
 enum { GROUP_RECIPROCAL_BITS = 40 };
 
-/* How to read any kind of scale but the nested without a branch. Two neighbouring rows have a word each, maybe the
- * same one. */
+/* How to read any kind of scale but the nested in one way. Two neighbouring rows have a word each, maybe the same. */
 typedef struct {
     uint32_t pair_bytes, second_word; /* from one such pair to the next, and from its first word to its second */
     uint32_t selectors[2];            /* for __byte_perm(): the word's bytes that are the scale's */
-    uint32_t offset_bits, shift_bits; /* of the word, and of the scale's high half */
+    uint32_t shift_places[2], shift_bits;
     float lowest_shift;
+    uint32_t offset_bits; /* of the word */
+    bool offset_follows;  /* as a word of its own */
 } scale_reading;
 
 typedef struct {

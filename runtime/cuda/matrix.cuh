@@ -36,11 +36,14 @@ DEVICE scale_pair read_scales(const scale_reading &reading, const uint8_t *entri
     scale_pair pair;
 #pragma unroll
     for (uint32_t r = 0; r < 2; r++) {
-        uint32_t word = load<uint32_t>(entries + r * reading.second_word),
-                 scale = __byte_perm(word, 0, reading.selectors[r]);
-        float shift = (float)(scale >> 16 & reading.shift_bits) + (reading.lowest_shift + more_shift);
-        pair.scales[r] = __uint_as_float(scale);
-        pair.offsets[r] = fmaf(pair.scales[r], shift, __uint_as_float(word & reading.offset_bits));
+        const uint8_t *entry = entries + r * reading.second_word;
+        uint32_t word = load<uint32_t>(entry);
+        float shift =
+            (float)(word >> reading.shift_places[r] & reading.shift_bits) + (reading.lowest_shift + more_shift);
+        float offset =
+            reading.offset_follows ? load<float>(entry + sizeof word) : __uint_as_float(word & reading.offset_bits);
+        pair.scales[r] = __uint_as_float(__byte_perm(word, 0, reading.selectors[r]));
+        pair.offsets[r] = fmaf(pair.scales[r], shift, offset);
     }
     return pair;
 }

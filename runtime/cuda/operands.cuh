@@ -1,6 +1,7 @@
 /* The two ways in which floats become operands of tensor cores: as one f16, or as two bf16 terms. */
 #pragma once
 
+#include "common/half.h"
 #include "runtime/cuda/device.cuh"
 
 constexpr uint32_t OCTET_COLUMNS = 8;
@@ -28,7 +29,6 @@ DEVICE float sum_of_squares(const octet &x) {
 /* The power of two that values are divided by on their way to f16: it brings the largest magnitude to between 2^14 and
  * 2^15, unless that is so small that the factor itself would not be a normal float. */
 DEVICE float f16_factor(float largest) {
-    constexpr uint32_t EXPONENT_BITS = 0x7f800000;
     return fmaxf(__uint_as_float(__float_as_uint(largest) & EXPONENT_BITS) * 0x1p-14F, 0x1p-126F);
 }
 

@@ -1,9 +1,8 @@
 #include "runtime/cuda/weights.h"
 
-#include "common/half.h"
+#include "format/minifloat.h"
 #include "runtime/placement.h"
 
-#include <math.h>
 #include <omp.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -68,12 +67,23 @@ bool weights_upload(gpu_weights *weights, gpu *device, const qfile *file, byte_r
 }
 
 static const scale_reading READINGS[SCALE_KINDS] = {
-    [SCALES_BF16] = {4, 0, {0x1044, 0x3244}},
+    [SCALES_BF16] = {4, 0, .selectors = {0x1044, 0x3244}},
     [SCALES_BF16_OFFSET] = {8, 4, {0x1044, 0x1044}, .offset_bits = 0xffff0000},
-    [SCALES_F32] = {8, 4, {0x3210, 0x3210}},
+    [SCALES_F32] = {8, 4, .selectors = {0x3210, 0x3210}},
+    [SCALES_F32_OFFSET] = {16, 8, {0x3210, 0x3210}, .offset_follows = true},
+    [SCALES_F24_ZERO] = {8, 4, {0x3214, 0x3214}, .shift_bits = ~F24_BITS, LOWEST_ZERO_SHIFT},
     [SCALES_NESTED] = {2},
-    [SCALES_BF16_SHIFT] = {4, 0, {0x1044, 0x3244}, .shift_bits = SHIFTS - 1, LOWEST_SHIFT},
+    [SCALES_BF16_SHIFT] = {4, 0, {0x1044, 0x3244}, {0, 16}, .shift_bits = SHIFTS - 1, LOWEST_SHIFT},
 };
+
+static float reach_of(const matrix_layout *layout) {
+    uint32_t middle = 1U << (layout->encoding.bits - 1);
+    switch (layout->encoding.codes) {
+    case CODES_UNIFORM: return (float)middle;
+    case CODES_MINIFLOAT: return minifloat_level(layout->encoding.bits, middle - 1);
+    default: return largest_magnitude(layout->codebook, MAX_CODEBOOK_ENTRIES);
+    }
+}
 
 device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor, uint32_t slice) {
     device_matrix matrix = {
@@ -86,7 +96,6 @@ device_matrix weights_matrix(const gpu_weights *weights, const qtensor *tensor, 
     if (stored->codes == CODES_TABLE)
         memcpy(matrix.layout.codebook, qfile_data(weights->file, slice_offset(tensor, slice)),
                sizeof(float[TABLE_ENTRIES]));
-    matrix.reach = stored->codes == CODES_UNIFORM ? ldexpf(1, (int)stored->bits - 1)
-                                                  : largest_magnitude(matrix.layout.codebook, MAX_CODEBOOK_ENTRIES);
+    matrix.reach = reach_of(&matrix.layout);
     return matrix;
 }

@@ -14,7 +14,16 @@ MAGIC = b"\x89QM\r\n\x1a\n\0"
 HEADER = struct.Struct("<8sIIQQQ16xQ")
 DIRECTORY_ENTRY = struct.Struct("<64sQQQ")
 LINE_BYTES, PANEL_ROWS, BLOCK_COLUMNS = 64, 16, 32
-SCALE_BYTES = {"none": 0, "bf16": 2, "bf16+offset": 4, "f32": 4, "nested": 1, "bf16+shift": 2}
+SCALE_BYTES = {
+    "none": 0,
+    "bf16": 2,
+    "bf16+offset": 4,
+    "f32": 4,
+    "nested": 1,
+    "bf16+shift": 2,
+    "f24+zero": 4,
+    "f32+offset": 8,
+}
 CODEBOOKS = {
     2: [-9, -2, 4, 12],
     3: [-16, -10, -6, -2, 2, 6, 11, 19],
@@ -86,6 +95,13 @@ def decode_codes(words, codes, bits):
     return result.reshape(len(words), -1)
 
 
+def minifloat_levels(bits):
+    mantissa_bits, bias = {8: (3, 7), 6: (2, 3)}[bits]
+    exponent, mantissa = np.divmod(np.arange(2 ** (bits - 1)), 2**mantissa_bits)
+    magnitudes = ((exponent > 0) + mantissa / 2**mantissa_bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
+
+
 def unrotated(values):
     values, columns, gain = values.copy(), values.shape[1], np.float32(0.5**0.5)
     for distance in (1, 2, 4, 8, 16, 32, 64):
@@ -110,10 +126,13 @@ def read_matrix(cursor, matrix):
         table = cursor.floats(16)
     if codes == "codebook":
         table = np.array(CODEBOOKS[bits], np.float32)
+    if codes == "minifloat":
+        table = minifloat_levels(bits)
     if scales == "nested":
         scale_map, mean, second = cursor.floats(256), cursor.floats(1), cursor.floats(math.ceil(rows * groups / 256))
     cursor.skip_padding()
     column_scales = cursor.floats(columns) if matrix["column_scales"] else np.float32(1)
+    order = np.frombuffer(cursor.take(4 * columns), "<u4") if matrix["reordered"] else np.arange(columns)
     cursor.skip_padding()
 
     entries, words = [], []
@@ -131,15 +150,20 @@ def read_matrix(cursor, matrix):
     if scales == "nested":
         group_number = np.arange(rows * groups).reshape(rows, groups, 1)
         entries = scale_map[entries] * second[group_number // 256] + mean
+    elif scales == "f24+zero":
+        word = as_numbers(entries, "U32")
+        scale = (word & 0xFFFFFF00).view(np.float32)
+        entries = np.concatenate([scale, scale * ((word & 0xFF).astype(np.float32) - 127)], -1)
     else:
-        entries = as_numbers(entries, "F32" if scales == "f32" else "BF16")
+        entries = as_numbers(entries, "F32" if scales.startswith("f32") else "BF16")
     entry_of_column = entries[:, np.arange(columns) // group]
     scale = entry_of_column[..., 0]
-    offset = entry_of_column[..., 1] if scales == "bf16+offset" else np.float32(0)
+    offset = entry_of_column[..., 1] if entries.shape[-1] == 2 else np.float32(0)
     if scales == "bf16+shift":
         offset = scale * ((scale.view(np.uint32) >> 16 & 7).astype(np.float32) - 3)
     levels = (values - 2 ** (bits - 1)).astype(np.float32) if codes == "uniform" else table[values]
-    values = levels * scale + offset
+    values = np.zeros((rows, columns), np.float32)
+    values[:, order] = levels * scale + offset
     return unrotated(values) if matrix["rotated"] else values * column_scales
 
 

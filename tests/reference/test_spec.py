@@ -192,14 +192,15 @@ def example_bytes(example):
 
 
 def test_worked_examples_cover_every_kind_of_code_and_scale():
-    assert {example["codes"] for example in worked_examples()} == {"f32", "f16", "bf16", "uniform", "table", "codebook"}
+    codes = {"f32", "f16", "bf16", "uniform", "table", "codebook", "minifloat"}
+    assert {example["codes"] for example in worked_examples()} == codes
     assert {example["scales"] for example in worked_examples()} == set(qm_reader.SCALE_BYTES)
 
 
 @pytest.mark.parametrize("example", worked_examples(), ids=lambda example: f"{example['codes']}-{example['bits']}")
 def test_worked_example_decodes_to_its_values(example):
     matrix = {**example, "bits": int(example["bits"]), "group": 0, "rows": 1, "columns": 8}
-    matrix |= {"column_scales": False, "rotated": False}
+    matrix |= {"column_scales": False, "rotated": False, "reordered": False}
     cursor = qm_reader.Cursor(example_bytes(example))
 
     values = qm_reader.read_matrix(cursor, matrix)

@@ -91,12 +91,13 @@ TEST(clipping_lowers_the_output_error_at_any_width_and_size) {
             for (size_t k = 0; k < group; k++)
                 values[k] = sizes[trial % COUNT_OF(sizes)] * random_normal(&random);
             weight_group weights = measure_group(values, MIN_OF(group, CHANNELS - first));
-            grid whole = min_max_grid(weights, (float)(1 << (bits - 1)));
+            grid_form form = {.middle = (float)(1 << (bits - 1))};
+            grid whole = min_max_grid(weights, form);
             double before = output_error(inputs + first, CHANNELS, weights, whole);
             double plain =
-                output_error(inputs + first, CHANNELS, weights, clip_search(&metric, index, weights, whole, false));
+                output_error(inputs + first, CHANNELS, weights, clip_search(&metric, index, weights, form, false));
             double hqq =
-                output_error(inputs + first, CHANNELS, weights, clip_search(&metric, index, weights, whole, true));
+                output_error(inputs + first, CHANNELS, weights, clip_search(&metric, index, weights, form, true));
             assert_that(plain < 1.05 * before && hqq < 1.05 * plain, "%u bits: %g, %g, %g", bits, before, plain, hqq);
             plain_share += plain / before / GROUPS;
             hqq_share += hqq / before / GROUPS;

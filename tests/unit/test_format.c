@@ -165,7 +165,7 @@ TEST(matrices_that_share_an_input_must_agree_on_its_rotation) {
     model packed;
     const char *path = pack_tiny(TINY_LLAMA, "{\"*.0.mlp.*\": \"codebook-rot\"}");
     path = with_decoder_edit(path, "layers.0.mlp.up_proj.weight", "layers.1.mlp.up_proj.weight");
-    assert_fails(model_open(&packed, path, &err), "both or neither must be rotated");
+    assert_fails(model_open(&packed, path, &err), "must rotate, reorder and round it alike");
     model_close(&packed);
 }
 

@@ -1,6 +1,7 @@
 /* Properties of the methods, seen through packed files. Their errors are compared with the originals' in
  * tests/reference/test_methods.py. */
 #include "format/decode.h"
+#include "format/minifloat.h"
 #include "format/qfile.h"
 #include "quantize/codebook.h"
 #include "quantize/nf4.h"
@@ -14,10 +15,10 @@
 
 enum { ROWS = 300, COLUMNS = 450, WEIGHTS = ROWS * COLUMNS };
 
-static const char *const schemes[] = {"bf16",           "int8wo",        "int8wo-32",     "int4wo-32",
-                                      "int4wo-256",     "int4wo-64-hqq", "uintx-1-32",    "uintx-2-64-hqq",
-                                      "uintx-6-128",    "nf4",           "nf4-32-single", "codebook",
-                                      "codebook-6-256", "codebook-5-64", "codebook-8-128"};
+static const char *const schemes[] = {
+    "bf16",           "int8wo",      "int8wo-32", "int4wo-32",     "int4wo-256", "int4wo-64-hqq",  "uintx-1-32",
+    "uintx-2-64-hqq", "uintx-6-128", "nf4",       "nf4-32-single", "codebook",   "codebook-6-256", "codebook-5-64",
+    "codebook-8-128", "fp4",         "fp6",       "float8wo",      "qint2",      "qint4"};
 
 static float weights[WEIGHTS], decoded[WEIGHTS];
 
@@ -97,6 +98,42 @@ TEST(nf4_takes_the_nearest_level) {
             assert_true(fabsf(decoded[i] - weights[i]) <= fabsf(nf4_levels[level] * peak - weights[i]));
     }
     assert_true(round_trip("nf4") < 1.005 * round_trip("nf4-single"));
+}
+
+TEST(fp4_takes_the_nearest_level) {
+    fill_normal(2, 0, 0.05F);
+    round_trip("fp4-32-single");
+    for (size_t i = 0; i < WEIGHTS; i++) {
+        size_t column = i % COLUMNS / 32 * 32;
+        float peak = largest_magnitude(weights + i / COLUMNS * COLUMNS + column, MIN_OF(32, COLUMNS - column));
+        for (size_t level = 0; level < TABLE_ENTRIES; level++)
+            assert_true(fabsf(decoded[i] - weights[i]) <=
+                        fabsf(fp4_levels[level] * peak - weights[i]) + peak * 0x1p-22F);
+    }
+}
+
+TEST(a_minifloat_is_the_nearest_level_and_ties_go_to_even) {
+    for (uint32_t bits = 6; bits <= 8; bits += 2)
+        for (int32_t code = 0, found; minifloat_level(bits, (uint32_t)code) < MINIFLOAT_LARGEST(bits); code++) {
+            float level = minifloat_level(bits, (uint32_t)code), next = minifloat_level(bits, (uint32_t)code + 1),
+                  tie = (level + next) / 2;
+            assert_true(minifloat_nearest(bits, nextafterf(tie, 0), &found) == level && found == code);
+            assert_true(minifloat_nearest(bits, -nextafterf(tie, next), &found) == -next &&
+                        found == code + 1 + (1 << (bits - 1)));
+            assert_true(minifloat_nearest(bits, tie, &found) == (code % 2 ? next : level));
+            assert_true(minifloat_nearest(bits, 1e9F, &found) == MINIFLOAT_LARGEST(bits));
+        }
+}
+
+TEST(quantos_shift_is_exact_in_bf16) {
+    random_state random = {11};
+    for (int trial = 0; trial < 100000; trial++) {
+        float low = random_normal(&random), range = expf(3 * random_normal(&random)), middle = trial % 2 ? 2 : 8;
+        grid fit = quanto_grid((weight_group){.low = low, low + range}, middle);
+        float shift = middle * fit.scale - fit.offset;
+        assert_true(round_to_bf16(fit.scale) == fit.scale && round_to_bf16(fit.offset) == fit.offset);
+        assert_true(round_to_bf16(shift) == shift && fabsf(shift + low) <= (fabsf(low) + range) * 0x1p-7F);
+    }
 }
 
 TEST(hqq_beats_rounding_to_nearest) {
@@ -200,6 +237,9 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(no_weight_is_further_off_than_half_a_step),
         cmocka_unit_test(nf4_takes_the_nearest_level),
+        cmocka_unit_test(fp4_takes_the_nearest_level),
+        cmocka_unit_test(a_minifloat_is_the_nearest_level_and_ties_go_to_even),
+        cmocka_unit_test(quantos_shift_is_exact_in_bf16),
         cmocka_unit_test(hqq_beats_rounding_to_nearest),
         cmocka_unit_test(the_default_scheme_beats_q4_k_on_normal_weights),
         cmocka_unit_test(each_codebook_leaves_the_error_that_searches_expect),

@@ -46,7 +46,14 @@ TEST(exact_names_then_patterns_in_order_then_the_default) {
            "'model.layers.0.self_attn.o_proj': {'weights': 'qint4', 'activations': 'none'}, 'lm_head': null}",
            LAYER_1 "mlp.down_proj", "int8wo", LAYER_1 "mlp.up_proj", "f16", LAYER_0 "mlp.up_proj", "int4wo-128-hqq",
            LAYER_0 "self_attn.q_proj", "nf4-single", LAYER_0 "self_attn.k_proj", "none", LAYER_0 "self_attn.o_proj",
-           "int4wo-128", "lm_head", "none", "model.embed_tokens", "uintx-8-64", "model.norm", "none");
+           "qint4", "lm_head", "none", "model.embed_tokens", "uintx-8-64", "model.norm", "none");
+}
+
+TEST(embed_int8wo_reaches_the_embedding) {
+    expect(saved(TINY_LLAMA), "{'_default': 'embed-int8wo'}", LAYER_0 "mlp.up_proj", "int8wo", "model.embed_tokens",
+           "int8wo-64");
+    expect(saved(TINY_LLAMA), "{'model.embed_tokens': 'embed-int8wo'}", LAYER_0 "mlp.up_proj", "none",
+           "model.embed_tokens", "int8wo-64");
 }
 
 TEST(without_a_default_the_rest_stays_as_it_is) {
@@ -130,7 +137,14 @@ TEST(mistakes_are_errors_that_suggest_the_nearest_name) {
         {"{'lm_head': 'nf4', 'lm_head.weight': 'f16'}", "name one module"},
         {"{'re:(': 'nf4'}", "not a regular expression"},
         {"{'re:((.*)*)*((.*)*)*\\\\d{9}': 'nf4'}", "too much work"},
-        {"{'lm_head': {'weights': 'qfloat8', 'activations': 'none'}}", "qfloat8"},
+        {"{'lm_head': {'weights': 'qfloat8_e5m2', 'activations': 'none'}}", "qfloat8_e5m2"},
+        {"{'_default': 'sparse-marlin'}", "sparse-marlin is not implemented: qpack has no sparse schemes"},
+        {"{'_default': 'autoquant-sparse'}", "no sparse schemes"},
+        {"{'_default': 'int4dq-4'}", "the nearest is int4dq-8"},
+        {"{'_default': 'gemlite-32-4-1024'}", "gemlite-32-4-1024 is not implemented"},
+        {"{'_default': 'spinquant'}", "name a scheme too"},
+        {"{'_default': {'scheme': 'fp6', 'group_size': 64}}", "fp6 has no choice of groups"},
+        {"{'_default': 'int8dq', '*.k_proj': 'int8wo'}", "int8dq and int8wo round it differently"},
         {"{'lm_head': {'weights': 'qint8', 'activations': 'qint8'}}", "\"activations\" is \"qint8\""},
         {"{'quant_method': 'awq'}", "of awq"},
         {"{'quant_type': {'default': {'_type': 'Float8WeightOnlyConfig'}}}", "Float8WeightOnlyConfig"},
@@ -146,7 +160,22 @@ TEST(each_scheme_has_one_name) {
     static const char *const names[][2] = {{"int4wo", "int4wo-128"},
                                            {"int4wo-hqq", "int4wo-128-hqq"},
                                            {"nf4-64", "nf4"},
-                                           {"uintx-4-32", "int4wo-32"},
+                                           {"uintx-4-32", "uintx-4-32"},
+                                           {"intx-8-64", "int8wo-64"},
+                                           {"fp4-64-single", "fp4-single"},
+                                           {"qfloat8", "float8wo"},
+                                           {"float8dq-tensor", "float8dq-row"},
+                                           {"autoquant", "int8wo"},
+                                           {"autoquant-int4", "int4wo-64-hqq"},
+                                           {"gemlite-8-None", "int8wo"},
+                                           {"gemlite-4-32", "int4wo-32-hqq"},
+                                           {"gemlite-32-4-128", "int4wo-128-hqq"},
+                                           {"int4wo-64-GPTQ", "gptq-4-64"},
+                                           {"spinquant-int8dq", "int8dq-rot"},
+                                           {"int8dq_prefill_wo_decode-rot", "int8dq_prefill_wo_decode-rot"},
+                                           {"marlin_qqq", "marlin_qqq-128"},
+                                           {"int8_dynamic_activation_intx_weight-4-0", "intxdq-4"},
+                                           {"int8_dynamic_activation_intx_weight-3-32-true", "intxdq-3-32-asym"},
                                            {"nf4-256-single", "nf4-256-single"},
                                            {"uintx-3-256-hqq", "uintx-3-256-hqq"},
                                            {"awq-uint4", "awq-uint4-128"},
@@ -167,6 +196,7 @@ TEST(each_scheme_has_one_name) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(exact_names_then_patterns_in_order_then_the_default),
+        cmocka_unit_test(embed_int8wo_reaches_the_embedding),
         cmocka_unit_test(without_a_default_the_rest_stays_as_it_is),
         cmocka_unit_test(a_module_answers_to_the_checkpoints_name_and_to_transformers),
         cmocka_unit_test(rules_for_a_tied_pair_must_agree),
