@@ -4,13 +4,20 @@
 #include <stdint.h>
 #include <string.h>
 
-static inline uint32_t bits_of_float(float value) {
+/* For a function that kernels on a GPU call too. */
+#ifdef __CUDACC__
+#define ON_ANY_DEVICE __host__ __device__ static inline
+#else
+#define ON_ANY_DEVICE static inline
+#endif
+
+ON_ANY_DEVICE uint32_t bits_of_float(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-static inline float float_of_bits(uint32_t bits) {
+ON_ANY_DEVICE float float_of_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;

@@ -89,8 +89,8 @@ static bool check_encoding(encoding stored, qerror *err) {
         return fail(err, "a matrix of floats, or with column scales, cannot be rotated");
     if (stored.reordered && (encoding_is_float(stored) || stored.column_scales || stored.rotated))
         return fail(err, "a matrix of floats, with column scales or rotated cannot be reordered");
-    if (stored.inputs != INPUTS_FLOAT && encoding_is_float(stored))
-        return fail(err, "a matrix of floats cannot round its inputs");
+    if (stored.inputs != INPUTS_FLOAT && (encoding_is_float(stored) || stored.column_scales))
+        return fail(err, "a matrix of floats, or with column scales, cannot round its inputs");
     if (stored.group % BLOCK_COLUMNS || stored.group > MAX_MATRIX_SIDE)
         return fail(err, "a group of %" PRIu32 " columns is not a multiple of 32 up to 2^24", stored.group);
     return true;

@@ -8,7 +8,7 @@
 #define MINIFLOAT_MANTISSA_BITS(bits) ((bits) == 8 ? 3 : 2)
 #define MINIFLOAT_LEAST_NORMAL(bits) ((bits) == 8 ? 0x1p-6F : 0x1p-2F)
 
-/* The largest level that writers use. A reader also takes 8 bits that are all ones, as 480. */
+/* The largest level that writers use. */
 #define MINIFLOAT_LARGEST(bits) ((bits) == 8 ? 448.0F : 28.0F)
 
 /* With its sign on top and its other bits shifted up, a code is the f16 of its level divided by the unit. */
@@ -22,7 +22,7 @@ static inline float minifloat_level(uint32_t bits, uint32_t code) {
 }
 
 /* The nearest level, ties to even, and its code. Adding a large power of two does the rounding. */
-static inline float minifloat_nearest(uint32_t bits, float value, int32_t *code) {
+ON_ANY_DEVICE float minifloat_nearest(uint32_t bits, float value, int32_t *code) {
     const uint32_t dropped = 23 - MINIFLOAT_MANTISSA_BITS(bits), least = bits_of_float(MINIFLOAT_LEAST_NORMAL(bits));
     float magnitude = fabsf(value) < MINIFLOAT_LARGEST(bits) ? fabsf(value) : MINIFLOAT_LARGEST(bits);
     uint32_t exponent = bits_of_float(magnitude) & EXPONENT_BITS, binade = exponent > least ? exponent : least;

@@ -139,7 +139,7 @@ static bool load_embeddings(layered_model *self, token_batch batch, qerror *err)
 static token_batch batch_at(const layered_model *self, token_runs runs, size_t start) {
     uint32_t position = (uint32_t)(start % runs.length);
     size_t count = MIN_OF(MIN_OF(self->pass.max_rows, runs.length - position), runs.count - start);
-    return (token_batch){runs.ids + start, (uint32_t)count, position, 1};
+    return (token_batch){runs.ids + start, (uint32_t)count, position, .sequences = 1};
 }
 
 static void put_hidden(layered_model *self, size_t start, size_t count) {

@@ -97,7 +97,8 @@ static bool write_round(self_sampler *self, sequence_round *round, size_t first,
     uint32_t length = (uint32_t)MIN_OF(order->length, end - first);
     for (uint32_t position = 0; position < length; position++) {
         if (position) {
-            forward_begin(&self->pass, (token_batch){round->latest, 1, position - 1, round->count});
+            forward_begin(&self->pass,
+                          (token_batch){round->latest, 1, position - 1, round->count, .is_decoding = true});
             forward_model(&self->pass, round->count, round->count, round->logits);
             if (!forward_finish(&self->pass, round->logits, round->count, err)) return false;
         }

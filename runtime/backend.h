@@ -53,7 +53,7 @@ typedef struct {
 } linear_part;
 
 /* y = the outputs of 1 to 3 matrices for one input, end to end. The parts may differ in encoding and, unless they are
- * a gate and its partner, in rows. All of them are rotated, or none. The activation is the decoder_shape's. A matrix
+ * a gate and its partner, in rows. They prepare their input alike. The activation is the decoder_shape's. A matrix
  * with column scales comes alone, and without a norm. */
 typedef struct {
     norm_vectors norm; /* of the input */
@@ -107,6 +107,7 @@ typedef struct {
 typedef struct {
     const int32_t *tokens; /* [sequences, count], in host memory until finish(); each is below the vocabulary's size */
     uint32_t count, position, sequences;
+    bool is_decoding; /* each token stands for a step of generation, and not for part of a prompt */
 } token_batch;
 
 static inline uint32_t batch_rows(const token_batch *batch) {

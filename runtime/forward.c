@@ -295,8 +295,8 @@ static void run_layers(forward *self, uint32_t first, uint32_t end, uint32_t fir
 
 /* Whether the device has repeated an earlier pass. If not, end_pass() follows this one. */
 static bool replays(forward *self, uint32_t scored) {
-    uint64_t form = (uint64_t)self->first_sequence << 40 | (uint64_t)self->batch.count << 20 | scored << 1 |
-                    takes_second_rope(self);
+    uint64_t form = (uint64_t)self->first_sequence << 40 | (uint64_t)self->batch.count << 20 | scored << 2 |
+                    (uint32_t)self->batch.is_decoding << 1 | takes_second_rope(self);
     return self->device->ops->replay && !self->profile && self->device->ops->replay(self->device, form);
 }
 

@@ -102,7 +102,7 @@ static bool feed_with_guesses(const generator *how, const token_list *text, size
     fed[0] = text->ids[text->count - 1];
     *guesses = how->guesser ? guesser_guess(how->guesser, text->ids, text->count, most, fed + 1) : 0;
     double start = clock_seconds();
-    if (!session_feed(how->session, fed, *guesses + 1, *guesses + 1, NULL, err)) return false;
+    if (!session_feed_guesses(how->session, fed, *guesses + 1, err)) return false;
     if (how->guesser && session_backend(how->session)->ignores_batching)
         guesser_time(how->guesser, *guesses, clock_seconds() - start);
     return true;

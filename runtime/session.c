@@ -90,17 +90,18 @@ static bool finish_batch(forward *pass, const float *logits, size_t scored, qerr
     return forward_finish(pass, logits, logits ? scored : 0, err);
 }
 
-/* Runs tokens of one sequence from a position on, and scores the last ones. */
-static bool run_tokens(session *self, const int32_t *tokens, size_t count, uint32_t position, size_t scored,
-                       float *logits, qerror *err) {
+/* Runs any number of tokens of one sequence, and scores the last ones. */
+static bool run_tokens(session *self, token_batch all, size_t scored, float *logits, qerror *err) {
     forward *pass = &self->pass;
+    size_t count = all.count;
     size_t unscored = count - scored, step = DIV_UP(count, DIV_UP(count, pass->max_rows)); /* no batch is left tiny */
     for (size_t start = 0; start < count; start += step) {
         size_t end = MIN_OF(start + step, count), first_scored = MIN_OF(MAX_OF(start, unscored), end);
         size_t distant = unscored - MIN_OF(unscored, start + FINE_TOKENS);
         float *rows =
             logits && first_scored < end ? logits + (first_scored - unscored) * session_vocabulary(self) : NULL;
-        forward_begin(pass, (token_batch){tokens + start, (uint32_t)(end - start), position + (uint32_t)start, 1});
+        forward_begin(pass, (token_batch){all.tokens + start, (uint32_t)(end - start), all.position + (uint32_t)start,
+                                          1, all.is_decoding});
         forward_model(pass, (uint32_t)MIN_OF(distant, end - start), (uint32_t)(end - first_scored), rows);
         if (!finish_batch(pass, rows, end - first_scored, err)) return false;
     }
@@ -115,18 +116,28 @@ static bool prepare_caches(session *self, size_t count, qerror *err) {
     if (!length || forward_shares_keys(&pass->model->network.shape, cached_for, pass->text_length)) return true;
     bool ok = true;
     for (; ok && pass->first_sequence < self->sequences; pass->first_sequence++)
-        ok = run_tokens(self, self->texts[pass->first_sequence].ids, length, 0, 0, NULL, err);
+        ok = run_tokens(self, (token_batch){self->texts[pass->first_sequence].ids, length, .sequences = 1}, 0, NULL,
+                        err);
     pass->first_sequence = 0;
     return ok;
 }
 
-bool session_feed(session *self, const int32_t *tokens, size_t count, size_t scored, float *logits, qerror *err) {
+static bool feed(session *self, const int32_t *tokens, size_t count, bool is_decoding, size_t scored, float *logits,
+                 qerror *err) {
     assert(self->sequences == 1 && count > 0 && scored <= count);
     if (!check_tokens(self, tokens, count, err) || !prepare_caches(self, count, err) ||
-        !run_tokens(self, tokens, count, length_of(self), scored, logits, err))
+        !run_tokens(self, (token_batch){tokens, (uint32_t)count, length_of(self), 1, is_decoding}, scored, logits, err))
         return false;
     token_list_extend(&self->texts[0], tokens, count);
     return true;
+}
+
+bool session_feed(session *self, const int32_t *tokens, size_t count, size_t scored, float *logits, qerror *err) {
+    return feed(self, tokens, count, count == 1, scored, logits, err);
+}
+
+bool session_feed_guesses(session *self, const int32_t *tokens, size_t count, qerror *err) {
+    return feed(self, tokens, count, true, count, NULL, err);
 }
 
 static void copy_sequence(session *self, uint32_t to, uint32_t from) {
@@ -149,7 +160,7 @@ void session_drop(session *self, uint32_t sequence) {
 
 bool session_step(session *self, const int32_t *tokens, float *logits, qerror *err) {
     if (!check_tokens(self, tokens, 1, err) || !prepare_caches(self, 1, err)) return false;
-    forward_begin(&self->pass, (token_batch){tokens, 1, length_of(self), self->sequences});
+    forward_begin(&self->pass, (token_batch){tokens, 1, length_of(self), self->sequences, .is_decoding = true});
     forward_model(&self->pass, 0, self->sequences, logits);
     if (!finish_batch(&self->pass, logits, self->sequences, err)) return false;
     for (size_t i = 0; i < self->sequences; i++)

@@ -37,6 +37,9 @@ void session_expect(session *self, uint32_t length);
  * If `logits` is NULL, those of a batch of tokens stay for session_pick(), which may be the first to see a failure. */
 bool session_feed(session *self, const int32_t *tokens, size_t count, size_t scored, float *logits, qerror *err);
 
+/* The same for tokens that each get the logits of a step of decoding, for session_pick(). */
+bool session_feed_guesses(session *self, const int32_t *tokens, size_t count, qerror *err);
+
 /* Leaves `sequences` copies of the first sequence, at most as many as the options named. */
 void session_branch(session *self, uint32_t sequences);
 

@@ -1,6 +1,6 @@
 /* The CPU's kernels: one source, compiled once for each instruction set. They neither allocate nor start threads.
  *
- * Quantized weights are multiplied as bytes, by inputs that are rounded to bytes too. One rounding is a term. A coarse
+ * Integer codes are multiplied as bytes, by inputs that are rounded to bytes too. One rounding is a term. A coarse
  * row has one term; a fine row has a second, which holds what the first one left (docs/performance.md). */
 #pragma once
 
@@ -33,9 +33,11 @@ typedef enum { FOR_NARROW_WEIGHTS, FOR_WIDE_WEIGHTS, TERM_FORMS } term_form;
 typedef struct {
     uint32_t tokens;
     row_range coarse;
-    uint32_t fine_table_tokens; /* the first ones, which also meet the rest of a table */
-    const float *column_scales; /* the matrix's, or NULL */
+    uint32_t fine_table_tokens;   /* the first ones, which also meet the rest of a table */
+    const float *column_scales;   /* the matrix's, or NULL */
+    const uint32_t *column_order; /* likewise */
     bool rotates;
+    input_kind rounding;
     float *floats; /* [tokens, stride], zero past the last column */
     size_t stride;
     term_run *runs[TERM_FORMS]; /* [run, term], or NULL. The first terms of all tokens precede the second ones. */
@@ -132,6 +134,10 @@ typedef struct {
     /* Adds the partials of a later slice to those of the ones before. */
     void (*merge)(uint32_t head_size, uint32_t rows, const float *later, float *partials);
 } cpu_kernels;
+
+static inline bool takes_terms(encoding stored) {
+    return !encoding_is_float(stored) && stored.codes != CODES_MINIFLOAT;
+}
 
 static inline term_form form_for(uint32_t narrow_bits, encoding stored) {
     return (stored.codes == CODES_TABLE ? 8 : stored.bits) > narrow_bits ? FOR_WIDE_WEIGHTS : FOR_NARROW_WEIGHTS;

@@ -2,13 +2,16 @@
 #include "runtime/cpu/attention_tmpl.h"
 #include "runtime/cpu/floats_tmpl.h"
 #include "runtime/cpu/integers_tmpl.h"
+#include "runtime/cpu/minifloats_tmpl.h"
 #include "runtime/cpu/rows_tmpl.h"
 #include "runtime/cpu/terms_tmpl.h"
 
 static void prepare(const decoder_shape *shape, const projection *what, const float *row, uint32_t columns,
                     const matrix_input *input, uint32_t token) {
     float *values = input->floats + token * input->stride;
-    if (what->norm.gain)
+    if (input->column_order)
+        gather_normed(shape, what->norm, input->column_order, row, columns, values);
+    else if (what->norm.gain)
         normalize(shape, what->norm, row, columns, values);
     else
         memcpy(values, row, columns * sizeof *row);
@@ -18,6 +21,7 @@ static void prepare(const decoder_shape *shape, const projection *what, const fl
             values[i] *= input->column_scales[i];
     }
     if (input->rotates) rotate_input(values, columns);
+    if (input->rounding != INPUTS_FLOAT) round_row(input->rounding, values, columns);
     memset(values + columns, 0, (ROUND_UP(columns, BLOCK_COLUMNS) - columns) * sizeof *values);
     round_to_terms(input, token, DIV_UP(columns, BLOCK_COLUMNS));
 }
@@ -30,7 +34,10 @@ static void multiply(const cpu_band *bands, size_t count, const matrix_input *in
     for (size_t b = 0, together; b < count; b += together) {
         encoding stored = bands[b].matrix->layout->encoding;
         together = b + 1 < count && are_alike(stored, bands[b + 1].matrix->layout->encoding) ? 2 : 1;
-        (encoding_is_float(stored) ? multiply_floats : multiply_integers)(bands + b, together, input);
+        if (takes_terms(stored))
+            multiply_integers(bands + b, together, input);
+        else
+            (encoding_is_float(stored) ? multiply_floats : multiply_minifloats)(bands + b, together, input);
     }
 }
 

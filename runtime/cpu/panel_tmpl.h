@@ -89,7 +89,7 @@ ALWAYS_INLINE vf load_nested_scales(const matrix_view *matrix, const uint8_t *en
     return mapped * second_level + nested_of(matrix)->mean;
 }
 
-ALWAYS_INLINE vf load_every_second(const uint8_t *pairs, size_t first) {
+ALWAYS_INLINE vf load_every_second(const void *pairs, size_t first) {
     float both[2 * LANES], picked[LANES];
     memcpy(both, pairs, sizeof both);
     UNROLLED for (size_t lane = 0; lane < LANES; lane++) {

@@ -1,5 +1,6 @@
 /* Shares a projection out among the threads, in bands of its matrices' rows. */
 #include "runtime/cpu/cpu.h"
+#include "runtime/input_rounding.h"
 
 typedef struct {
     cpu_backend *self;
@@ -165,7 +166,7 @@ static void plan_job(cpu_backend *self, const projection_call *call, size_t want
         uint64_t offset = slice_offset(what->parts[i].weight, what->parts[i].slice);
         job->has_unchecked |= !qfile_is_checked(self->config.file, offset, layout->bytes);
         job->matrices[i] = open_matrix(self, layout, offset);
-        if (encoding_is_float(layout->encoding))
+        if (!takes_terms(layout->encoding))
             job->needs_floats = true;
         else
             job->needs[form_for(self->kernels->narrow_bits, layout->encoding)] = true;
@@ -175,7 +176,9 @@ static void plan_job(cpu_backend *self, const projection_call *call, size_t want
                                 what->coarse_rows,
                                 call->count - what->coarse_table_rows,
                                 matrix_column_scales(first->layout, first->data),
+                                matrix_column_order(first->layout, first->data),
                                 first->layout->encoding.rotated,
+                                input_rounding_for(first->layout->encoding, self->batch.is_decoding),
                                 .stride = input_stride(first->layout->columns)};
     cut_bands(job, wanted);
 }

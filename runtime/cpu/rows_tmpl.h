@@ -3,11 +3,16 @@
 
 #include "format/rotation.h"
 #include "runtime/cpu/common_tmpl.h"
+#include "runtime/input_rounding.h"
 
 #include <math.h>
 
-static void normalize(const decoder_shape *shape, norm_vectors norm, const float *restrict row, uint32_t columns,
-                      float *restrict out) {
+/* A norm is (x - mean) * factor * gain + bias. */
+typedef struct {
+    float mean, factor;
+} row_moments;
+
+static row_moments measure_row(const decoder_shape *shape, const float *row, uint32_t columns) {
     float mean = 0, squares = 0;
     if (shape->norm == NORM_LAYER) {
 #pragma omp simd reduction(+ : mean)
@@ -18,15 +23,51 @@ static void normalize(const decoder_shape *shape, norm_vectors norm, const float
 #pragma omp simd reduction(+ : squares)
     for (size_t i = 0; i < columns; i++)
         squares += (row[i] - mean) * (row[i] - mean);
-    float factor = 1 / sqrtf(squares / (float)columns + shape->norm_epsilon);
+    return (row_moments){mean, 1 / sqrtf(squares / (float)columns + shape->norm_epsilon)};
+}
+
+static void normalize(const decoder_shape *shape, norm_vectors norm, const float *restrict row, uint32_t columns,
+                      float *restrict out) {
+    row_moments moments = measure_row(shape, row, columns);
     const float *gain = norm.gain, *bias = norm.bias;
 #pragma omp simd
     for (size_t i = 0; i < columns; i++)
-        out[i] = (row[i] - mean) * factor * gain[i];
+        out[i] = (row[i] - moments.mean) * moments.factor * gain[i];
     if (!bias) return;
 #pragma omp simd
     for (size_t i = 0; i < columns; i++)
         out[i] += bias[i];
+}
+
+/* out[i] is the normed row's element order[i]. */
+static void gather_normed(const decoder_shape *shape, norm_vectors norm, const uint32_t *order, const float *row,
+                          uint32_t columns, float *out) {
+    row_moments moments = norm.gain ? measure_row(shape, row, columns) : (row_moments){0, 1};
+    for (size_t i = 0; i < columns; i++) {
+        size_t from = MIN_OF(order[i], columns - 1);
+        out[i] = norm.gain ? (row[from] - moments.mean) * moments.factor * norm.gain[from] : row[from];
+        if (norm.bias) out[i] += norm.bias[from];
+    }
+}
+
+ALWAYS_INLINE void round_all(input_grid grid, float *values, size_t count) {
+#pragma omp simd
+    for (size_t i = 0; i < count; i++) {
+        int32_t code;
+        values[i] = round_input(grid, values[i], &code);
+    }
+}
+
+static void round_row(input_kind kind, float *values, size_t count) {
+    float below = 0, above = 0;
+#pragma omp simd reduction(max : below, above)
+    for (size_t i = 0; i < count; i++) {
+        float x = counted_in_range(kind, values[i]);
+        below = MAX_OF(below, -x);
+        above = MAX_OF(above, x);
+    }
+    input_grid grid = input_grid_for(kind, below, above);
+    WITH_FLAG(is_float8, kind == INPUTS_FLOAT8, round_all(grid, values, count)) /* so that each loop has no branch */
 }
 
 /* One block of rotate_row(), held in registers, with all the gains applied at once. */

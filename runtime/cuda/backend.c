@@ -34,6 +34,7 @@ static void cuda_begin(backend *self, const token_batch *batch) {
     cuda->tokens = batch->count;
     cuda->position = batch->position;
     cuda->sequences = batch->sequences;
+    cuda->is_decoding = batch->is_decoding;
     device_batch staged;
     staged.position = batch->position;
     size_t token_bytes = batch_rows(batch) * sizeof *batch->tokens;
@@ -131,9 +132,9 @@ static void cuda_destroy(backend *self) {
         gpu_release(device, &cuda->caches[layer]);
     for (size_t i = 0; i < cuda->table_count; i++)
         gpu_release(device, &cuda->tables[i].matrices);
-    gpu_buffer *others[] = {&cuda->batch,    &cuda->ropes,    &cuda->slopes,        &cuda->counters,
-                            &cuda->narrowed, &cuda->partials, &cuda->shares,        &cuda->choices,
-                            &cuda->lists,    &cuda->adjusted, &cuda->weights.memory};
+    gpu_buffer *others[] = {&cuda->batch,       &cuda->ropes,    &cuda->slopes,   &cuda->counters,
+                            &cuda->conditioned, &cuda->narrowed, &cuda->partials, &cuda->shares,
+                            &cuda->choices,     &cuda->lists,    &cuda->adjusted, &cuda->weights.memory};
     for (size_t i = 0; i < COUNT_OF(others); i++)
         gpu_release(device, others[i]);
     replay_free(&cuda->shelf);

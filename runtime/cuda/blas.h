@@ -9,4 +9,5 @@ typedef struct blas_route blas_route;
 blas_route *blas_open(gpu *device, qerror *err);
 void blas_close(blas_route *route);
 
-bool blas_project(blas_route *route, const projection_job *job, qerror *err);
+/* `condition` is NULL, or is to make the job's input first. */
+bool blas_project(blas_route *route, const projection_job *job, const condition_job *condition, qerror *err);

@@ -1,4 +1,4 @@
-/* The kernels around a product by cuBLAS: both operands to f16, and the products to the output. */
+/* The kernels around a product by cuBLAS: both operands to f16 or bytes, and the products to the output. */
 #include "runtime/cuda/matrix.cuh"
 #include "runtime/cuda/projection.cuh"
 
@@ -17,8 +17,9 @@ static DEVICE void store_octet(const dense_operand &to, uint32_t row, uint32_t c
     for (uint32_t i = 0; i < OCTET_COLUMNS / 2; i++)
         pairs[i] = split_to_f16(values[2 * i] * inverse_factor, values[2 * i + 1] * inverse_factor);
     size_t at = (size_t)row * to.stride + column;
-    store(to.terms[0] + at, uint4{pairs[0].high, pairs[1].high, pairs[2].high, pairs[3].high});
-    if (to.terms[1]) store(to.terms[1] + at, uint4{pairs[0].low, pairs[1].low, pairs[2].low, pairs[3].low});
+    store(static_cast<uint16_t *>(to.terms[0]) + at, uint4{pairs[0].high, pairs[1].high, pairs[2].high, pairs[3].high});
+    if (to.terms[1])
+        store(static_cast<uint16_t *>(to.terms[1]) + at, uint4{pairs[0].low, pairs[1].low, pairs[2].low, pairs[3].low});
 }
 
 /* A block for each token. It prepares the row twice, first to find its range. */
@@ -100,6 +101,34 @@ static __global__ void __launch_bounds__(UNPACK_WARPS *LANES, 2) unpack(KERNEL_A
     }
 }
 
+/* A block for each panel of a matrix that has one scale a row, and no offset. A uniform code less its middle is an
+ * int8, and a minifloat of 8 bits stays as it is. Rows of padding get zeros. */
+static __global__ void unpack_bytes(KERNEL_ARGUMENT(unpack_job) job) {
+    take_turn();
+    const matrix_layout &layout = job.weight.layout;
+    block_place at = lane_place();
+    uint32_t row = blockIdx.x * PANEL_ROWS + at.row;
+    scale_pair scaling = stored_scales(job.weight, job.first_row + row, 0);
+    for (uint32_t r = 0; r < 2; r++)
+        if (warp_index() == 0 && at.octet == 0) job.to.factors[row + r] = scaling.scales[r];
+    uint32_t middle = job.to.type == DENSE_INT8 ? 1U << (layout.encoding.bits - 1) : 0;
+    with_integer_codec(layout.encoding, [&](auto codec) {
+        for (uint32_t block = warp_index(); block < layout.blocks; block += warp_count()) {
+            auto octets = codec.fetch(codes_of(job.weight, job.first_row + row, block), at);
+            uint32_t column = block * BLOCK_COLUMNS + at.octet * OCTET_COLUMNS;
+#pragma unroll
+            for (uint32_t r = 0; r < 2; r++) {
+                uint64_t bytes = 0;
+#pragma unroll
+                for (uint32_t i = 0; i < OCTET_COLUMNS; i++)
+                    if (column + i < layout.columns && row + r < job.to.rows)
+                        bytes |= (uint64_t)(uint8_t)(codec.code(octets.rows[r], i) - middle) << 8 * i;
+                store(static_cast<uint8_t *>(job.to.terms[0]) + (size_t)(row + r) * job.to.stride + column, bytes);
+            }
+        }
+    });
+}
+
 /* A thread takes one row for a few tokens, and loads all before it stores any. */
 static __global__ void deliver(KERNEL_ARGUMENT(deliver_job) job) {
     take_turn();
@@ -110,7 +139,9 @@ static __global__ void deliver(KERNEL_ARGUMENT(deliver_job) job) {
 #pragma unroll
     for (uint32_t i = 0; i < DELIVER_TOKENS; i++) {
         size_t token = min(first_token + i, job.inputs.rows - 1);
-        y[i] = job.products[token * job.stride + row] * factor * job.inputs.factors[token] + bias;
+        float product = job.products[token * job.stride + row];
+        if (job.weights.type == DENSE_INT8) product = (float)(int32_t)__float_as_uint(product);
+        y[i] = product * factor * job.inputs.factors[token] + bias;
         earlier[i] =
             job.out.mode == OUTPUT_ADD || job.out.mode == OUTPUT_GATE ? job.out.rows[token * job.out.width + row] : 0;
     }
@@ -128,7 +159,8 @@ cudaError_t launch_narrow(const cuda_queue *queue, const narrow_job *job) {
 cudaError_t launch_unpack(const cuda_queue *queue, const unpack_job *job) {
     uint32_t warps = MIN_OF(UNPACK_WARPS, job->weight.layout.blocks);
     uint32_t shared_bytes = warps * (uint32_t)sizeof(float[PANEL_ROWS]);
-    return launch(queue, unpack, {dim3(DIV_UP(job->to.rows, PANEL_ROWS)), warps, shared_bytes}, *job);
+    return launch(queue, job->to.type == DENSE_F16 ? unpack : unpack_bytes,
+                  {dim3(DIV_UP(job->to.rows, PANEL_ROWS)), warps, shared_bytes}, *job);
 }
 
 cudaError_t launch_deliver(const cuda_queue *queue, const deliver_job *job) {

@@ -25,8 +25,7 @@ void cuda_blend(backend *self, const row_blend *how, const float *in, float *out
 static bool same_form(const matrix_layout *a, const matrix_layout *b) {
     for (size_t i = 0; i < MAX_CODEBOOK_ENTRIES; i++)
         if (a->codebook[i] != b->codebook[i]) return false;
-    return a->rows == b->rows && a->columns == b->columns && encoding_equals(a->encoding, b->encoding) &&
-           !a->encoding.reordered;
+    return a->rows == b->rows && a->columns == b->columns && encoding_equals(a->encoding, b->encoding);
 }
 
 /* Appends the stack's addresses, if one launch can serve both it and `first`. */
@@ -36,7 +35,7 @@ static bool list_stack(const cuda_backend *cuda, const linear_stack *stack, cons
     for (uint32_t i = 0; i < stack->count; i++) {
         device_matrix own = weights_matrix(&cuda->weights, stack->parts[i].weight, stack->parts[i].slice);
         device_matrix model = weights_matrix(&cuda->weights, first->parts[i].weight, first->parts[i].slice);
-        if (!same_form(&own.layout, &model.layout)) return false;
+        if (!same_form(&own.layout, &model.layout) || own.layout.encoding.reordered) return false;
         *(*next)++ = own.data;
     }
     return true;
@@ -71,6 +70,12 @@ static const uint8_t *const *matrices_of(cuda_backend *cuda, const expert_mixtur
 static void project_places(cuda_backend *cuda, const projection_call *call, expert_places places) {
     projection_job job = cuda_describe_projection(cuda, call);
     job.experts = places;
+    condition_job condition;
+    if (cuda_plan_condition(cuda, &job, &condition)) {
+        condition.in.tokens /= places.places_per_input;
+        cuda_check(cuda, launch_condition(&cuda->device.queue, &condition), "projecting");
+    }
+    if (cuda->failed) return;
     cuda_check(cuda, launch_fused_projection(&cuda->device.queue, &job), "projecting");
 }
 

@@ -4,6 +4,7 @@
 
 enum {
     MIN_COMPUTE_MAJOR = 8, /* the first with bf16 tensor cores and asynchronous copies */
+    FLOAT8_ARCHITECTURE = 89,
     OVERLAP_ARCHITECTURE = 90,
 };
 
@@ -51,6 +52,7 @@ bool gpu_open(gpu *device, qerror *err) {
     snprintf(device->name, sizeof device->name, "%.*s", (int)sizeof device->name - 1, properties.name);
     device->queue.multiprocessors = (uint32_t)properties.multiProcessorCount;
     device->queue.shared_bytes = (uint32_t)properties.sharedMemPerBlockOptin;
+    device->queue.has_float8 = 10 * properties.major + properties.minor >= FLOAT8_ARCHITECTURE;
     device->queue.overlaps = architecture >= OVERLAP_ARCHITECTURE && device->queue.tuning.overlap;
     device->queue.paired_shared_bytes =
         (uint32_t)(properties.sharedMemPerMultiprocessor / 2 - properties.reservedSharedMemPerBlock);

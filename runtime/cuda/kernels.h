@@ -18,6 +18,7 @@ typedef struct {
     uint32_t multiprocessors;
     uint32_t shared_bytes;        /* the most that a block may ask for */
     uint32_t paired_shared_bytes; /* the most if it is to share a multiprocessor with the next kernel's block */
+    bool has_float8;              /* on its tensor cores */
     bool overlaps;                /* a kernel may start before the last one ends */
     cuda_tuning tuning;
 } cuda_queue;
@@ -115,10 +116,13 @@ cudaError_t launch_fused_projection(const cuda_queue *queue, const projection_jo
 
 /* dense.cu: what comes before and after a product by cuBLAS. */
 
-/* Rows of f16 that each have a power of two of their own, so that none overflows: a value is
- * factors[row] * (terms[0] + terms[1]), where the second term holds what the first one's rounding left. */
+typedef enum { DENSE_F16, DENSE_INT8, DENSE_FLOAT8 } dense_type;
+
+/* A value is factors[row] * (terms[0] + terms[1]). Rows of f16 each have a power of two of their own, so that none
+ * overflows, and the second term holds what the first one's rounding left. Bytes are exact. */
 typedef struct {
-    uint16_t *terms[2]; /* the second may be NULL */
+    dense_type type;
+    void *terms[2]; /* the second may be NULL */
     float *factors;
     uint32_t rows;
     uint32_t stride; /* a multiple of 32; zeros follow the last column */
@@ -136,7 +140,7 @@ typedef struct {
 } unpack_job;
 
 typedef struct {
-    const float *products; /* [tokens][stride], without the operands' factors */
+    const float *products; /* [tokens][stride], without the operands' factors; those of DENSE_INT8 are int32_t */
     uint32_t stride;
     dense_operand weights, inputs;
     const float *bias;
@@ -146,6 +150,18 @@ typedef struct {
 cudaError_t launch_narrow(const cuda_queue *queue, const narrow_job *job);
 cudaError_t launch_unpack(const cuda_queue *queue, const unpack_job *job);
 cudaError_t launch_deliver(const cuda_queue *queue, const deliver_job *job);
+
+/* inputs.cu: norms, reorders, rotates and rounds an input, after which a projection takes it as it is. */
+
+typedef struct {
+    projection_input in;
+    const uint32_t *order; /* or NULL */
+    input_kind rounding;
+    float *out;
+    dense_operand bytes; /* if it has a term, it gets the rounded rows too */
+} condition_job;
+
+cudaError_t launch_condition(const cuda_queue *queue, const condition_job *job);
 
 /* rows.cu: the back end's normalize() and blend(), and the choice of experts. */
 

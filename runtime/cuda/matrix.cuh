@@ -7,6 +7,10 @@ DEVICE const uint8_t *panel_of(const device_matrix &matrix, uint32_t row) {
     return matrix.data + matrix.layout.prefix_bytes + row / PANEL_ROWS * matrix.layout.panel_bytes;
 }
 
+DEVICE const uint8_t *codes_of(const device_matrix &matrix, uint32_t row, uint32_t block) {
+    return panel_of(matrix, row) + matrix.layout.scale_bytes + (size_t)block * matrix.layout.block_bytes;
+}
+
 DEVICE uint32_t group_of(const device_matrix &matrix, uint32_t block) {
     return (uint32_t)(block * matrix.group_reciprocal >> GROUP_RECIPROCAL_BITS);
 }
@@ -79,7 +83,7 @@ struct octet_values {
 DEVICE octet_values decode_octets(const device_matrix &matrix, uint32_t row, uint32_t column) {
     const matrix_layout &layout = matrix.layout;
     uint32_t block = column / BLOCK_COLUMNS;
-    const uint8_t *codes = panel_of(matrix, row) + layout.scale_bytes + (size_t)block * layout.block_bytes;
+    const uint8_t *codes = codes_of(matrix, row, block);
     scale_pair scaling = stored_scales(matrix, row, group_of(matrix, block));
 
     octet_values values;

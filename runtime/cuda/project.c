@@ -1,5 +1,6 @@
 /* project(): describes a projection to the launchers, and chooses between the fused kernel and cuBLAS. */
 #include "runtime/cuda/state.h"
+#include "runtime/input_rounding.h"
 
 #include <stdio.h>
 
@@ -66,14 +67,30 @@ projection_job cuda_describe_projection(const cuda_backend *cuda, const projecti
     return job;
 }
 
+bool cuda_plan_condition(cuda_backend *cuda, projection_job *job, condition_job *condition) {
+    const device_matrix *first = &job->parts[0].weight;
+    const projection_input in = job->in;
+    *condition = (condition_job){in, matrix_column_order(&first->layout, first->data),
+                                 .rounding = input_rounding_for(first->layout.encoding, cuda->is_decoding)};
+    if ((!condition->order && condition->rounding == INPUTS_FLOAT) ||
+        !cuda_reserve(cuda, &cuda->conditioned, sizeof(float) * in.tokens * in.columns, "a batch"))
+        return false;
+    condition->out = cuda->conditioned.data;
+    job->in = cuda_describe_rows(cuda->config.shape, (norm_vectors){0}, condition->out, in.tokens, in.columns);
+    return true;
+}
+
 void cuda_project(backend *self, const projection *what, const float *in, float *out, uint32_t count) {
     cuda_backend *cuda = cuda_of(self);
-    if (cuda->failed) return;
     projection_job job = cuda_describe_projection(cuda, &(projection_call){*what, in, out, count});
+    condition_job condition;
+    bool conditions = cuda_plan_condition(cuda, &job, &condition);
+    if (cuda->failed) return;
     if (takes_blas(cuda, count)) {
         replay_note_host(&cuda->shelf); /* cuBLAS allocates as it likes */
-        cuda_record(cuda, blas_project(cuda->blas, &job, &cuda->error));
-    } else if (cuda_reserve(cuda, &cuda->narrowed, fused_scratch_bytes(&job), "a batch")) {
+        cuda_record(cuda, blas_project(cuda->blas, &job, conditions ? &condition : NULL, &cuda->error));
+    } else if (cuda_reserve(cuda, &cuda->narrowed, fused_scratch_bytes(&job), "a batch") &&
+               (!conditions || cuda_check(cuda, launch_condition(&cuda->device.queue, &condition), "projecting"))) {
         job.scratch = cuda->narrowed.data;
         cuda_check(cuda, launch_fused_projection(&cuda->device.queue, &job), "projecting");
     }

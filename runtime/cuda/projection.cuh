@@ -39,12 +39,15 @@ DEVICE row_moments measure_row(const projection_input &in, const float *row) {
     return {mean, norm_factor(in, warp_sum(squares))};
 }
 
+DEVICE float normed(const projection_input &in, row_moments moments, const float *row, uint32_t column) {
+    return (row[column] - moments.mean) * moments.factor * in.gain[column] + (in.bias ? in.bias[column] : 0);
+}
+
 /* By a whole warp. `out` may be `row`. */
 DEVICE void normalize_row(const projection_input &in, const float *row, bool adds, float *out) {
     row_moments moments = measure_row(in, row);
     for (uint32_t i = lane_index(); i < in.columns; i += LANES)
-        out[i] =
-            (row[i] - moments.mean) * moments.factor * in.gain[i] + (in.bias ? in.bias[i] : 0) + (adds ? out[i] : 0);
+        out[i] = normed(in, moments, row, i) + (adds ? out[i] : 0);
 }
 
 /* Zeros past the last column. */

@@ -17,7 +17,7 @@ typedef struct {
     gpu device;
     gpu_weights weights;
     gpu_buffer batch, ropes, slopes, counters;
-    gpu_buffer narrowed, partials, shares, choices, lists, adjusted; /* scratch */
+    gpu_buffer conditioned, narrowed, partials, shares, choices, lists, adjusted; /* scratch */
     gpu_buffer *caches;
     gpu_buffer *allocations;
     size_t allocation_count, allocation_capacity;
@@ -28,6 +28,7 @@ typedef struct {
     bool blas_tried;
     replay_shelf shelf;
     uint32_t tokens, position, sequences; /* of the batch */
+    bool is_decoding;                     /* likewise */
     bool failed;                          /* after which operations do nothing */
     qerror error;
 } cuda_backend;
@@ -59,6 +60,9 @@ static inline bool cuda_copy(cuda_backend *cuda, void *to, const void *from, siz
 projection_input cuda_describe_rows(const decoder_shape *shape, norm_vectors norm, const float *rows, uint32_t tokens,
                                     uint32_t columns);
 projection_job cuda_describe_projection(const cuda_backend *cuda, const projection_call *call);
+/* If the job's input must first pass launch_condition(), describes that, and points the job at its result. Returns
+ * false if it need not, and after a failure. */
+bool cuda_plan_condition(cuda_backend *cuda, projection_job *job, condition_job *condition);
 void cuda_project(backend *self, const projection *what, const float *in, float *out, uint32_t count);
 
 /* experts.c */

@@ -70,6 +70,13 @@ TEST(cublas_route_takes_every_fusion) {
     check_every_fusion(cuda_backend_open, (const uint32_t[]){5, 0});
 }
 
+TEST(both_routes_take_rounded_and_reordered_inputs) {
+    use_variant(OVERLAPPING, "blas_tokens=6,blas_rows=32");
+    check_every_input_form(cuda_backend_open, (const uint32_t[]){1, 6, 0});
+    use_variant(REVERSED, FUSED);
+    check_every_input_form(cuda_backend_open, (const uint32_t[]){3, 0});
+}
+
 TEST(neither_route_loses_a_nan) {
     use_variant(FORWARD, "blas_tokens=10");
     check_nan_is_not_lost(cuda_backend_open, (const uint32_t[]){1, 3, 10, 0});
@@ -203,6 +210,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(fused_kernel_takes_wide_matrices),
         cmocka_unit_test(cublas_route_takes_every_encoding),
         cmocka_unit_test(cublas_route_takes_every_fusion),
+        cmocka_unit_test(both_routes_take_rounded_and_reordered_inputs),
         cmocka_unit_test(neither_route_loses_a_nan),
         cmocka_unit_test(weights_keep_their_precision_at_any_size_of_input),
         cmocka_unit_test(a_token_gives_the_same_bits_alone_and_in_a_batch),

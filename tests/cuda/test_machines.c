@@ -111,6 +111,18 @@ TEST(a_graph_does_not_outlive_its_cache) {
     qfile_close(file);
 }
 
+TEST(prompts_are_multiplied_as_bytes_where_the_chip_can) {
+    const encoding int8 = {CODES_UNIFORM, 4, SCALES_BF16, .inputs = INPUTS_INT8};
+    const encoding float8 = {CODES_MINIFLOAT, 8, SCALES_BF16, .inputs = INPUTS_FLOAT8};
+    for (int minor = 6; minor <= 9; minor += 3) {
+        use_variant(FORWARD, "blas_tokens=2");
+        standin_settings.minor = minor;
+        check_projection(cuda_backend_open, &(projection_case){{int8}, {20}, 100, .tokens = 3});
+        check_projection(cuda_backend_open, &(projection_case){{float8}, {20}, 100, .tokens = 3});
+        assert_int_equal(standin_seen.byte_products, minor == 9 ? 2 : 1);
+    }
+}
+
 TEST(long_prompts_work_without_cublas) {
     qerror err;
     use_variant(FORWARD, "blas_tokens=2");
@@ -156,6 +168,7 @@ int main(void) {
         cmocka_unit_test(too_little_memory_is_an_error_with_both_numbers),
         cmocka_unit_test(a_crash_in_any_call_is_an_error_and_leaks_nothing),
         cmocka_unit_test(a_graph_does_not_outlive_its_cache),
+        cmocka_unit_test(prompts_are_multiplied_as_bytes_where_the_chip_can),
         cmocka_unit_test(long_prompts_work_without_cublas),
         cmocka_unit_test(a_large_matrix_arrives_whole_on_a_large_device),
         cmocka_unit_test(a_wrong_tuning_is_an_error),

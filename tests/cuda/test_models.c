@@ -33,6 +33,11 @@ TEST(an_int8_cache) {
     check_int8_cache(cuda_backend_open);
 }
 
+TEST(rounded_inputs) {
+    use_variant(OVERLAPPING, "blas_tokens=5");
+    check_rounded_inputs(cuda_backend_open);
+}
+
 static void check_same_bits(const char *path, cache_kind cache, uint32_t prefill, uint32_t count) {
     use_variant(FORWARD, "unrecorded=1,blas_tokens=4");
     float *plain = tiny_logits(cuda_backend_open, path, cache, prefill, count);
@@ -70,6 +75,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(short_prompts_and_then_steps),
         cmocka_unit_test(sequences_in_step),
         cmocka_unit_test(an_int8_cache),
+        cmocka_unit_test(rounded_inputs),
         cmocka_unit_test(every_family_matches_its_own_code),
         cmocka_unit_test(every_family_runs_quantized),
         cmocka_unit_test(graphs_and_overlap_change_no_bit),

@@ -263,12 +263,39 @@ void check_every_fusion(backend_opener *open, const uint32_t *token_counts) {
         }
 }
 
+static const encoding input_forms[] = {
+    {CODES_UNIFORM, 8, SCALES_BF16, .inputs = INPUTS_INT8},
+    {CODES_MINIFLOAT, 8, SCALES_BF16, .inputs = INPUTS_FLOAT8},
+    {CODES_UNIFORM, 8, SCALES_F32, .inputs = INPUTS_INT8_OUTLIERS},
+    {CODES_UNIFORM, 3, SCALES_F24_ZERO, .group = 32, .inputs = INPUTS_INT8_ASYMMETRIC},
+    {CODES_UNIFORM, 4, SCALES_BF16, .rotated = true, .inputs = INPUTS_INT8_PROMPT},
+    {CODES_UNIFORM, 4, SCALES_BF16, .group = 128, .inputs = INPUTS_INT8},
+    {CODES_MINIFLOAT, 8, SCALES_F32, .group = 32, .inputs = INPUTS_FLOAT8},
+    {CODES_UNIFORM, 4, SCALES_F24_ZERO, .group = 128, .reordered = true},
+    {CODES_UNIFORM, 8, SCALES_F32, .reordered = true, .inputs = INPUTS_INT8},
+};
+
+void check_every_input_form(backend_opener *open, const uint32_t *token_counts) {
+    for (const encoding *e = input_forms; e < input_forms + COUNT_OF(input_forms); e++)
+        for (const uint32_t *tokens = token_counts; *tokens; tokens++) {
+            check_projection(open, &(projection_case){{*e}, {37}, 329, *tokens, OUTPUT_ADD, .outlier = 7});
+            check_projection(open,
+                             &(projection_case){{*e, *e}, {16, 16}, 2200, *tokens, OUTPUT_GATE, .has_norm = true});
+            check_projection(open, &(projection_case){
+                                       {*e, *e}, {20, 3}, 64, *tokens, .has_norm = true, .has_bias = true, NORM_LAYER});
+        }
+}
+
 void check_nan_is_not_lost(backend_opener *open, const uint32_t *token_counts) {
-    for (size_t e = 0; e < 4; e++)
+    for (size_t e = 0; e < 8; e++)
         for (const uint32_t *tokens = token_counts; *tokens; tokens++) {
             rig both;
-            projection_case test = {{sample_encodings[e]},      {20}, 100, *tokens, .output = OUTPUT_ACTIVATE,
-                                    .activation = (activation)e};
+            projection_case test = {{e < 4 ? sample_encodings[e] : input_forms[e - 4]},
+                                    {20},
+                                    100,
+                                    *tokens,
+                                    .output = OUTPUT_ACTIVATE,
+                                    .activation = (activation)(e % 4)};
             projection_run run = prepare_projection(&both, open, &test);
             run.in.reference[41] = NAN;
             twin_upload(&both, run.in);
@@ -284,8 +311,8 @@ static void begin_batch(rig *both, uint32_t position, uint32_t count, uint32_t s
     int32_t *tokens = arena_alloc(&both->memory, count * sequences, sizeof *tokens);
     for (size_t t = 0; t < count * sequences; t++)
         tokens[t] = (int32_t)(t ? random_below(&both->random, both->shape.vocabulary) : both->shape.vocabulary - 1);
-    both->tested->ops->begin(both->tested, &(token_batch){tokens, count, position, sequences});
-    both->reference->ops->begin(both->reference, &(token_batch){tokens, count, position, sequences});
+    both->tested->ops->begin(both->tested, &(token_batch){tokens, count, position, .sequences = sequences});
+    both->reference->ops->begin(both->reference, &(token_batch){tokens, count, position, .sequences = sequences});
 }
 
 void check_attention(backend_opener *open, const attention_case *test) {

@@ -38,6 +38,9 @@ void check_every_encoding(backend_opener *open, const uint32_t *token_counts);
 /* Every output mode, norm and activation, on stacks of mixed encodings, with and without outliers. */
 void check_every_fusion(backend_opener *open, const uint32_t *token_counts);
 
+/* Every way of rounding or reordering the input, alone and after each norm. */
+void check_every_input_form(backend_opener *open, const uint32_t *token_counts);
+
 /* Head sizes, groupings, caches, windows and norms; prefill, decoding, and going back. */
 void check_every_attention(backend_opener *open);
 void check_every_embedding(backend_opener *open);

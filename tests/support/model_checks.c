@@ -133,6 +133,26 @@ void check_int8_cache(backend_opener *open) {
     free(got);
 }
 
+void check_rounded_inputs(backend_opener *open) {
+    enum { COUNT = 5 };
+    static const char *const rules[] = {"{\"_default\": \"int8wo\"}", "{\"_default\": \"int8dq\"}"};
+    for (uint32_t is_prompt = 0; is_prompt < 2; is_prompt++) {
+        const char *path = pack_tiny(TINY_LLAMA, "{\"_default\": \"int8dq_prefill_wo_decode\"}");
+        float *got = tiny_logits(open, path, CACHE_F32, is_prompt * COUNT, COUNT);
+        float *expected =
+            tiny_logits(open, pack_tiny(TINY_LLAMA, rules[is_prompt]), CACHE_F32, is_prompt * COUNT, COUNT);
+        assert_memory_equal(got, expected, sizeof(float[COUNT][TINY_VOCABULARY]));
+        free(got);
+        free(expected);
+    }
+    const char *path = pack_tiny_family("qwen3_moe", "{\"_default\": \"float8dq-row\", \"*.0.*proj\": \"llm-int8\"}");
+    float *truth = tiny_logits(reference_backend_open, path, CACHE_F32, COUNT, COUNT);
+    float *got = tiny_logits(open, path, CACHE_F32, COUNT - 1, COUNT);
+    assert_true(mean_kl(truth, got, COUNT) < MAX_KL_QUANTIZED);
+    free(truth);
+    free(got);
+}
+
 static void check_last_logits(session *alone, const session *together, uint32_t sequence, const float *got) {
     qerror err;
     uint32_t count;

@@ -28,6 +28,9 @@ void check_every_family_quantized(backend_opener *open, uint32_t prefill, uint32
 /* Against a float simulation of it. */
 void check_int8_cache(backend_opener *open);
 
+/* Schemes that round inputs: only in prompts where they say so, and in experts too. */
+void check_rounded_inputs(backend_opener *open);
+
 /* Sequences that branch from a prompt and run side by side get the logits that each gets alone. */
 void check_sequences_in_step(backend_opener *open, const char *path, uint32_t prompt_tokens);
 

@@ -1,6 +1,7 @@
 #include "tests/support/random_matrix.h"
 
 #include "common/half.h"
+#include "format/minifloat.h"
 #include "format/writer.h"
 #include "tests/support/check.h"
 #include "tests/support/tiny_model.h"
@@ -29,6 +30,10 @@ const encoding sample_encodings[] = {
     {CODES_CODEBOOK, 2, SCALES_BF16_SHIFT, .group = 256},
     {CODES_UNIFORM, 6, SCALES_BF16_SHIFT, .group = 128, .rotated = true},
     {CODES_UNIFORM, 8, SCALES_BF16_SHIFT, .group = 160, .rotated = true},
+    {CODES_UNIFORM, 4, SCALES_F24_ZERO, .group = 64},
+    {CODES_UNIFORM, 4, SCALES_F32_OFFSET, .group = 96},
+    {CODES_MINIFLOAT, 8, SCALES_F32, .group = 128},
+    {CODES_MINIFLOAT, 6, SCALES_BF16, .group = 0},
     {0},
 };
 
@@ -48,6 +53,17 @@ static float around(float middle, random_state *random) {
     return middle * (float)(0.5 + random_unit(random));
 }
 
+/* The same for all matrices of a width, as a stack needs. */
+static void append_order(buffer *out, uint32_t columns) {
+    uint32_t *order = (void *)buffer_extend(out, columns * sizeof *order);
+    random_state random = {columns};
+    for (uint32_t i = 0; i < columns; i++) {
+        size_t other = random_below(&random, i + 1);
+        order[i] = other == i ? i : order[other];
+        order[other] = i;
+    }
+}
+
 static void append_prefix(buffer *out, const matrix_layout *layout, float scale, random_state *random) {
     for (int i = 0; layout->encoding.codes == CODES_TABLE && i < TABLE_ENTRIES; i++)
         append_float(out, CODES_F32, (float)(2 * random_unit(random) - 1));
@@ -55,22 +71,36 @@ static void append_prefix(buffer *out, const matrix_layout *layout, float scale,
         append_float(out, CODES_F32, (float)(random_unit(random) - 0.5) / 2);
     while (out->size < column_scale_offset(layout))
         append_float(out, CODES_F32, around(scale, random));
+    if (layout->encoding.reordered) append_order(out, layout->columns);
     while (out->size < layout->prefix_bytes)
         append_float(out, CODES_F32, around(1, random));
 }
 
+static void append_entry(buffer *out, encoding stored, float scale, random_state *random) {
+    code_kind type = stored.scales == SCALES_F32 || stored.scales == SCALES_F32_OFFSET ? CODES_F32 : CODES_BF16;
+    scale = around(scale, random);
+    if (stored.scales == SCALES_F24_ZERO) {
+        uint32_t entry = zero_point_entry(float_of_bits(bits_of_float(scale) & F24_BITS),
+                                          (uint32_t)random_below(random, 1U << stored.bits), stored.bits);
+        buffer_append(out, &entry, sizeof entry);
+        return;
+    }
+    append_float(out, type, scale);
+    if (stored.scales == SCALES_BF16_OFFSET || stored.scales == SCALES_F32_OFFSET)
+        append_float(out, type, 0.03F * random_normal(random));
+}
+
 static void append_panel(buffer *out, const matrix_layout *layout, float scale, random_state *random) {
     size_t start = out->size;
-    scale_kind scales = layout->encoding.scales;
-    for (size_t i = 0; scales != SCALES_NONE && scales != SCALES_NESTED && i < (size_t)layout->groups * PANEL_ROWS;
-         i++) {
-        append_float(out, scales == SCALES_F32 ? CODES_F32 : CODES_BF16,
-                     around(scales == SCALES_BF16_SHIFT && i % 3 == 0 ? -scale : scale, random));
-        if (scales == SCALES_BF16_OFFSET) append_float(out, CODES_BF16, 0.03F * random_normal(random));
-    }
-    while (scales == SCALES_NONE && out->size < start + layout->panel_bytes)
-        append_float(out, layout->encoding.codes, 0.1F * random_normal(random));
+    encoding stored = layout->encoding;
+    for (size_t i = 0;
+         stored.scales != SCALES_NONE && stored.scales != SCALES_NESTED && i < (size_t)layout->groups * PANEL_ROWS; i++)
+        append_entry(out, stored, stored.scales == SCALES_BF16_SHIFT && i % 3 == 0 ? -scale : scale, random);
+    while (stored.scales == SCALES_NONE && out->size < start + layout->panel_bytes)
+        append_float(out, stored.codes, 0.1F * random_normal(random));
     pad_with_noise(out, start + layout->panel_bytes, random);
+    for (size_t at = start + layout->scale_bytes; stored.codes == CODES_MINIFLOAT && at < out->size; at++)
+        if (stored.bits == 8 && (out->data[at] & 0x7f) == 0x7f) out->data[at]--;
 }
 
 qfile *random_matrices(const char *path, const matrix_request *requests, size_t count) {
@@ -96,6 +126,7 @@ qfile *random_matrices(const char *path, const matrix_request *requests, size_t 
         random_state random = {i};
         float scale = layout->encoding.codes == CODES_UNIFORM ? 0.4F / (float)(1 << layout->encoding.bits) : 0.2F;
         if (layout->encoding.codes == CODES_CODEBOOK) scale /= CODEBOOK_REACH;
+        if (layout->encoding.codes == CODES_MINIFLOAT) scale /= MINIFLOAT_LARGEST(layout->encoding.bits);
         buffer bytes = {0};
         append_prefix(&bytes, layout, scale, &random);
         for (uint32_t panel = 0; panel < layout->panels; panel++)

@@ -2,6 +2,7 @@
 
 #include "common/memory.h"
 #include "format/decode.h"
+#include "format/rotation.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -97,14 +98,55 @@ double reference_activate(activation function, double x) {
     }
 }
 
+static float nearest_float8(float x) {
+    int exponent = MAX_OF(ilogbf(x), -6) - 3;
+    return ldexpf(rintf(ldexpf(x, -exponent)), exponent);
+}
+
+/* SPEC.md's "Rounded inputs". */
+static void round_floats(input_kind kind, float *x, size_t count) {
+    float low = 0, high = 0, limit = kind == INPUTS_INT8_OUTLIERS ? 6 : INFINITY;
+    for (size_t i = 0; i < count; i++) {
+        if (fabsf(x[i]) >= limit) continue;
+        low = fminf(low, x[i]);
+        high = fmaxf(high, x[i]);
+    }
+    float step =
+        kind == INPUTS_FLOAT8 ? fmaxf(fmaxf(high, -low) / 448, 0x1p-23F) : fmaxf(fmaxf(high, -low) / 127, 1e-5F);
+    if (kind == INPUTS_INT8_ASYMMETRIC) step = fmaxf((high - low) / 255, 0x1p-23F);
+    float zero = rintf(-low / step);
+    for (size_t i = 0; i < count; i++) {
+        if (kind == INPUTS_FLOAT8)
+            x[i] = nearest_float8(x[i] / step) * step;
+        else if (fabsf(x[i]) < limit)
+            x[i] = (fminf(rintf(x[i] / step) + zero, 255) - zero) * step;
+    }
+}
+
+/* Decoding undoes a matrix's rotation, so the input's is undone too. */
+static void round_row(encoding stored, bool is_decoding, double *x, size_t columns) {
+    if (stored.inputs == INPUTS_FLOAT || (stored.inputs == INPUTS_INT8_PROMPT && is_decoding)) return;
+    float *floats = must_alloc(columns, sizeof *floats);
+    for (size_t i = 0; i < columns; i++)
+        floats[i] = (float)x[i];
+    if (stored.rotated) rotate_row(floats, columns);
+    round_floats(stored.inputs, floats, columns);
+    if (stored.rotated) unrotate_row(floats, columns);
+    for (size_t i = 0; i < columns; i++)
+        x[i] = floats[i];
+    free(floats);
+}
+
 /* y[token, all the parts' rows] */
 static void multiply(const reference *self, const projection *what, const float *in, size_t count, size_t rows,
                      double *y) {
     size_t columns = what->parts[0].weight->layout.columns;
     double *x = must_alloc(count * columns, sizeof *x);
     float *weights = must_alloc(columns, sizeof *weights);
-    for (size_t t = 0; t < count; t++)
+    for (size_t t = 0; t < count; t++) {
         reference_normalize(self->config.shape, what->norm, in + t * columns, columns, x + t * columns);
+        round_row(what->parts[0].weight->layout.encoding, self->batch.is_decoding, x + t * columns, columns);
+    }
     for (uint32_t part = 0; part < what->count; part++)
         for (uint32_t row = 0; row < what->parts[part].weight->layout.rows; row++, y++) {
             decode_row(self, what->parts[part].weight, what->parts[part].slice, row, weights);

@@ -25,6 +25,11 @@ TEST(norms_biases_and_activations_fuse) {
     check_every_fusion(open_cpu, token_counts);
 }
 
+TEST(inputs_are_rounded_and_reordered) {
+    check_every_input_form(open_cpu, (const uint32_t[]){1, 7, 0});
+    check_rounded_inputs(open_cpu);
+}
+
 /* How rows are cut into bands, and those are paired, depends on their number and on the threads'. */
 TEST(every_height_multiplies) {
     const encoding *e = sample_encodings;
@@ -180,6 +185,7 @@ int main(void) {
         cmocka_unit_test(every_encoding_multiplies),
         cmocka_unit_test(norms_biases_and_activations_fuse),
         cmocka_unit_test(every_height_multiplies),
+        cmocka_unit_test(inputs_are_rounded_and_reordered),
         cmocka_unit_test(coarse_rows_leave_the_others_fine),
         cmocka_unit_test(no_sum_overflows),
         cmocka_unit_test(nan_is_not_lost),

@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
     bool crashed;
-    size_t launches, products, replays;
+    size_t launches, products, byte_products, replays;
     size_t resources; /* allocations, streams, graphs and handles not yet released */
 } standin_record;
 

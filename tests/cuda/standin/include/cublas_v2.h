@@ -18,8 +18,8 @@ typedef enum {
 } cublasStatus_t;
 
 typedef enum { CUBLAS_OP_N, CUBLAS_OP_T } cublasOperation_t;
-typedef enum { CUDA_R_32F, CUDA_R_16F } cudaDataType;
-typedef enum { CUBLAS_COMPUTE_32F } cublasComputeType_t;
+typedef enum { CUDA_R_32F, CUDA_R_16F, CUDA_R_32I, CUDA_R_8I, CUDA_R_8F_E4M3 } cudaDataType;
+typedef enum { CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32I } cublasComputeType_t;
 typedef enum { CUBLAS_GEMM_DEFAULT } cublasGemmAlgo_t;
 typedef struct cublasContext *cublasHandle_t;
 
