@@ -12,7 +12,7 @@ SCHEMES = [
     *["none", "bf16", "f16", "int8wo", "uintx-6-128", "uintx-5-128", "nf4", "nf4-single"],
     *["int4wo-32", "int4wo-64-hqq", "int4wo-128", "int4wo-128-hqq", "codebook-4-32"],
     *["awq-uint4-32", "awq-uint4-64", "awq-uint4-128", "awq-uint4-128-hqq", "uintx-3-64-hqq", "awq-uint3-64"],
-    "gptq-4-128",
+    *["gptq-4-128", "float8wo", "fp6", "fp4", "int8dq", "llm-int8", "float8dq-row", "marlin_qqq-128"],
 ]
 
 

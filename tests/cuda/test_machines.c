@@ -24,14 +24,14 @@ static bool run_operations(backend *cuda, const qfile *file, uint32_t position, 
     if (!b) return false;
     const projection what = {.count = 1, .parts = {{.weight = qfile_find_tensor(file, "0")}}};
     float result[WIDTH];
-    ops->begin(cuda, &(token_batch){(const int32_t[TOKENS]){0}, TOKENS, position, 1});
+    ops->begin(cuda, &(token_batch){(const int32_t[TOKENS]){0}, TOKENS, position, .sequences = 1});
     ops->embed(cuda, what.parts[0].weight, NULL, a);
     ops->project(cuda, &what, a, b, TOKENS);
     ops->attend(cuda, &(attention_form){.rope = NO_ROPE}, 0, b, a);
     ops->project(cuda, &what, a, b, 1);
     ops->download(cuda, result, b, WIDTH);
     for (uint32_t step = 0; step < 3; step++) {
-        ops->begin(cuda, &(token_batch){(const int32_t[]){0}, 1, position + TOKENS + step, 1});
+        ops->begin(cuda, &(token_batch){(const int32_t[]){0}, 1, position + TOKENS + step, .sequences = 1});
         if (ops->replay(cuda, 0)) continue;
         ops->project(cuda, &what, a, b, 1);
         ops->attend(cuda, &(attention_form){.rope = NO_ROPE}, 0, b, a);

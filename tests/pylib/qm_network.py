@@ -1,4 +1,4 @@
-"""Runs the network of a qm_reader.Model in f64, as SPEC.md's "decoder" describes it."""
+"""Runs the network of a qm_reader.Model in f64, as SPEC.md's "decoder" describes it. It rounds no input."""
 
 import json
 import math

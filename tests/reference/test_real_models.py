@@ -7,20 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from logits import mean_kl
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 MODELS = ["smollm2", "gpt2"]
-SCHEMES = ["none", "int8wo", "int4wo-128", "nf4", "codebook"]  # one for each kind of kernel
+SCHEMES = ["none", "int8wo", "int4wo-128", "nf4", "codebook", "fp6"]  # one for each kind of kernel
 TEXT = (Path(__file__).parents[1] / "data/sample.txt").read_text()
 TOKENS = 270  # more than one batch
 PORTABLE = {"QRUN_ISA": "portable"}
 
 torch.set_grad_enabled(False)
-
-
-def mean_kl(truth, logits):
-    truth, other = truth.double().log_softmax(-1), torch.from_numpy(logits).double().log_softmax(-1)
-    return (truth.exp() * (truth - other)).sum(-1).mean().item()
 
 
 def load(folder):

@@ -20,7 +20,7 @@ SPEC = Path(__file__).resolve().parents[2] / "SPEC.md"
 SCHEMES = [
     *["none", "bf16", "f16", "int8wo", "int8wo-32", "int4wo-128", "int4wo-64-hqq"],
     *[f"uintx-{bits}-{(32, 64, 128, 256)[bits % 4]}" for bits in range(1, 9)],
-    *["nf4", "nf4-256", "nf4-32-single", "nf4-rot", "int8wo-rot"],
+    *["nf4", "nf4-256", "nf4-32-single", "nf4-rot", "int8wo-rot", "fp4", "fp6", "float8dq-row"],
     *["codebook-2-256", "codebook-3-64-rot", "codebook-4-32", "codebook-5-128-rot", "codebook-7-64"],
 ]
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -112,8 +112,7 @@ def test_tensors_equal_the_export_and_have_the_stated_error(programs, checkpoint
     model = qm_reader.Model(tmp_path / "model.qm")
 
     assert model.tensors.keys() == source.keys() == exported.keys()
-    canonical_scheme = scheme.replace("uintx-4", "int4wo")
-    assert {model.index[name]["scheme"] for name in weights} == {canonical_scheme}
+    assert {model.index[name]["scheme"] for name in weights} == {scheme}
     for name, values in model.tensors.items():
         assert values.shape == source[name].shape, name
         assert same_bits(widened(values), exported[name].numpy()), name

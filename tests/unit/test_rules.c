@@ -147,7 +147,9 @@ TEST(mistakes_are_errors_that_suggest_the_nearest_name) {
         {"{'_default': 'int8dq', '*.k_proj': 'int8wo'}", "int8dq and int8wo round it differently"},
         {"{'lm_head': {'weights': 'qint8', 'activations': 'qint8'}}", "\"activations\" is \"qint8\""},
         {"{'quant_method': 'awq'}", "of awq"},
-        {"{'quant_type': {'default': {'_type': 'Float8WeightOnlyConfig'}}}", "Float8WeightOnlyConfig"},
+        {"{'quant_type': {'default': {'_type': 'MXDynamicConfig'}}}", "MXDynamicConfig"},
+        {"{'_type': 'Float8WeightOnlyConfig', '_data': {'weight_dtype': {'_data': 'float8_e5m2'}}}",
+         "weight_dtype float8_e5m2"},
     };
     const char *folder = saved(TINY_LLAMA);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {

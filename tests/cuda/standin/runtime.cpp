@@ -44,7 +44,7 @@ standin_record standin_seen;
 
 void standin_reset() {
     standin_settings = USUAL_MACHINE;
-    standin_seen = {false, 0, 0, 0, standin_seen.resources};
+    standin_seen = {false, 0, 0, 0, 0, standin_seen.resources};
 }
 
 namespace standin {
