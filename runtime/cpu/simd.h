@@ -62,15 +62,6 @@ ALWAYS_INLINE vi vi_all_words(const void *from) {
     return word - (vi){0};
 }
 
-/* Four floats, again and again. */
-ALWAYS_INLINE vf vf_all_quads(const float *from) {
-    float repeated[LANES];
-    UNROLLED for (size_t lane = 0; lane < LANES; lane += 4) {
-        memcpy(repeated + lane, from, sizeof(float[4]));
-    }
-    return vf_load(repeated);
-}
-
 ALWAYS_INLINE vf vf_from_vi(vi value) {
     return __builtin_convertvector(value, vf);
 }

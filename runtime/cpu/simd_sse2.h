@@ -50,7 +50,8 @@ ALWAYS_INLINE void store_bytes(int8_t *to, vi first, vi second) {
     _mm_storel_epi64((void *)to, _mm_packs_epi16(halves, halves));
 }
 
-ALWAYS_INLINE vu look_up(vu table, vu codes) {
+/* A copy in each unrolled turn would take minutes to compile. */
+__attribute__((noinline)) static vu look_up(vu table, vu codes) {
     typedef uint8_t bytes __attribute__((vector_size(VECTOR_BYTES)));
     bytes found = (bytes)codes;
     UNROLLED for (int i = 0; i < VECTOR_BYTES; i++) {

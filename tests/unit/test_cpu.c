@@ -167,7 +167,8 @@ TEST(logits_depend_on_neither_batch_nor_threads) {
     const char *folder = tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("llama"), 1);
     assert_ok(pack_with_rules(
         folder,
-        "{\"_default\": \"int4wo-32\", \"*.up_proj\": \"nf4\", \"*.o_proj\": \"bf16\", \"*.k_proj\": \"int8wo\"}",
+        "{\"_default\": \"int4wo-32\", \"*.up_proj\": \"nf4\", \"*.o_proj\": \"bf16\", \"*.k_proj\": \"int8wo\","
+        "\"*.q_proj\": \"fp6\", \"*.down_proj\": \"float8dq-row\"}",
         scratch_path("m.qm"), &err));
     int threads = omp_get_max_threads();
     omp_set_num_threads(1);
