@@ -50,7 +50,7 @@ $(KERNEL_OBJECTS): $(BUILD)/obj/runtime/cpu/kernels_%.o: runtime/cpu/kernels_tmp
 
 # Below -O3, GCC leaves loops of unknown length scalar.
 VECTOR_SOURCES := awq_scales clip codebook covariance feedback gptq gradient_attention gradient_rows input_stats method \
-	product sqnr_search stream survey tape
+	product sqnr_search stream survey tape import/coded_matrix import/keep import/packing
 $(call objects,common/half.c format/rotation.c $(VECTOR_SOURCES:%=quantize/%.c)): EXTRA_FLAGS += -O3
 
 $(BUILD)/obj/%.o: %.c
@@ -70,7 +70,7 @@ $(BUILD)/lib/common.a: $(call objects,$(call sources,common))
 $(BUILD)/lib/format.a: $(call objects,$(call sources,format))
 $(BUILD)/lib/runtime.a: $(call objects,$(call sources,runtime runtime/cpu runtime/template runtime/tokenizer))
 $(BUILD)/lib/runtime.a: $(KERNEL_OBJECTS)
-$(BUILD)/lib/quantize.a: $(call objects,$(call sources,quantize))
+$(BUILD)/lib/quantize.a: $(call objects,$(call sources,quantize quantize/import))
 
 $(BUILD)/lib/%.a:
 	@mkdir -p $(@D)

@@ -1,5 +1,7 @@
 #include "quantize/checkpoint.h"
 
+#include "quantize/import/coded_matrix.h"
+#include "quantize/import/import.h"
 #include "quantize/meta_config.h"
 #include "quantize/meta_shards.h"
 #include "quantize/torch_archive.h"
@@ -70,8 +72,8 @@ static bool open_shard(checkpoint *source, const char *path, qerror *err) {
     char start[TORCH_MAGIC_BYTES] = "";
     if (!input_open(shard, path, err) || !input_read(shard, 0, start, MIN_OF(shard->size, sizeof start), err))
         return false;
-    if (!torch_has_magic(start)) return safetensors_read(shard, &source->strings, &source->tensors, err);
-    const torch_destination to = {&source->strings, source->views, &source->tensors, &source->model_args};
+    if (!torch_has_magic(start)) return safetensors_read(shard, &source->strings, &source->tensors, source->descriptions, err);
+    const torch_destination to = {&source->strings, source->views, &source->tensors, &source->model_args, source->descriptions};
     return torch_tensors_read(shard, &to, err);
 }
 
@@ -82,6 +84,7 @@ static bool open_named_shard(checkpoint *source, const char *name, qerror *err) 
 }
 
 static bool index_tensors(checkpoint *source, qerror *err) {
+    name_index_free(&source->by_name);
     const char *duplicate =
         name_index_build(&source->by_name, source->tensors.items, source->tensors.count, sizeof(source_tensor));
     if (duplicate) return fail(err, "%s: the tensor %s is stored twice", source->folder, duplicate);
@@ -177,35 +180,8 @@ static bool open_folder_weights(checkpoint *source, qerror *err) {
                 source->folder);
 }
 
-static bool is_quantized_tensor(const source_tensor *tensor) {
-    static const char *const endings[] = {".qweight",      ".weight_packed", ".weight.absmax", ".SCB",
-                                          ".weight._data", "._data._data",   "._weight_qdata", ".weight_scale_inv"};
-    for (size_t i = 0; i < COUNT_OF(endings); i++)
-        if (text_ends_with(tensor->name, endings[i])) return true;
-    return text_ends_with(tensor->name, ".weight") && tensor->shape.rank >= 2 && tensor->type->bytes == 1;
-}
-
-#define START_FROM_FLOATS "; pack the original float checkpoint instead"
-
-static bool check_config_is_float(const checkpoint *source, qerror *err) {
-    const cJSON *quantization = json_member(source->config, "quantization_config");
-    const char *how = json_text(quantization, "quant_method");
-    return !quantization || fail(err, "%s: the checkpoint is already quantized (%s)" START_FROM_FLOATS, source->folder,
-                                 how ? how : "config.json has a quantization_config");
-}
-
-static bool check_tensors_are_float(const checkpoint *source, qerror *err) {
-    for (size_t i = 0; i < source->tensors.count; i++) {
-        const source_tensor *tensor = &source->tensors.items[i];
-        if (is_quantized_tensor(tensor))
-            return fail(err, "%s: the checkpoint is already quantized (it has %s as %s)" START_FROM_FLOATS,
-                        source->folder, tensor->name, tensor->type->name);
-    }
-    return true;
-}
-
 bool checkpoint_open(checkpoint *source, const char *location, qerror *err) {
-    *source = (checkpoint){.views = view_cache_create()};
+    *source = (checkpoint){.views = view_cache_create(), .descriptions = must(cJSON_CreateObject()), .codes = coded_cache_create()};
     bool is_file = path_exists(location) && !path_is_folder(location);
     if (path_exists(location)) {
         char *copy = arena_format(&source->strings, "%s", location);
@@ -213,9 +189,8 @@ bool checkpoint_open(checkpoint *source, const char *location, qerror *err) {
     } else if (!find_in_hub_cache(source, location, err))
         return false;
     if (!checkpoint_read_json(source, "config.json", &source->config, err)) return false;
-    return check_config_is_float(source, err) &&
-           (is_file ? open_weights(source, location, err) : open_folder_weights(source, err)) &&
-           check_tensors_are_float(source, err) && meta_config_provide(source, err);
+    return            (is_file ? open_weights(source, location, err) : open_folder_weights(source, err)) &&
+           import_quantized_weights(source, err) && (!source->quantized_by || index_tensors(source, err)) && meta_config_provide(source, err);
 }
 
 void checkpoint_close(checkpoint *source) {
@@ -223,6 +198,9 @@ void checkpoint_close(checkpoint *source) {
         input_close(&source->shards[i]);
     free(source->shards);
     free(source->tensors.items);
+    free(source->stored);
+    coded_cache_free(source->codes);
+    cJSON_Delete(source->descriptions);
     name_index_free(&source->by_name);
     view_cache_free(source->views);
     cJSON_Delete(source->config);

@@ -14,10 +14,17 @@ typedef struct {
     source_list tensors;
     name_index by_name;
     view_cache *views;
+    cJSON *descriptions; /* by name: what the files say of tensors beyond their elements */
+
+    /* Of a checkpoint that is already quantized, `tensors` has each coded weight in place of its parts. */
+    const char *quantized_by; /* its quant_method, else NULL */
+    bool omits_activations;   /* it quantizes activations or the KV cache in a way that is not carried over */
+    source_tensor *stored;    /* the tensors as the files have them */
+    struct coded_cache *codes;
 } checkpoint;
 
 /* `location` is a folder, a safetensors or PyTorch file, an index.json, or "owner/model" in the local Hugging Face
- * cache. A checkpoint that is already quantized is refused. Close it either way. */
+ * cache. Close it either way. */
 bool checkpoint_open(checkpoint *source, const char *location, qerror *err);
 void checkpoint_close(checkpoint *source);
 

@@ -1,5 +1,6 @@
 #include "quantize/inventory.h"
 
+#include "quantize/import/coded_weight.h"
 #include "quantize/network_tensors.h"
 
 #include <assert.h>
@@ -48,6 +49,7 @@ static tensor_role guess_role(const source_tensor *tensor) {
 
 static void add_other_tensor(inventory *stock, const source_tensor *tensor) {
     tensor_role role = guess_role(tensor);
+    if (tensor->coded && role == ROLE_PLAIN) role = ROLE_ON_REQUEST;
     qtensor *added = inventory_add(stock, tensor, role);
     if (role == ROLE_LINEAR && tensor->shape.rank == 3)
         added->slices = (uint32_t)MIN_OF(tensor->shape.sides[0], MAX_MATRIX_SIDE);
@@ -67,8 +69,14 @@ bool inventory_take(inventory *stock, const checkpoint *source, qerror *err) {
     stock->tensors = arena_alloc(&stock->strings, all->count, sizeof *stock->tensors);
     bool *is_taken = arena_alloc(&stock->strings, all->count, sizeof *is_taken);
     if (kind && !network_tensors_take(stock, source, kind, is_taken, err)) return false;
-    for (size_t i = 0; i < all->count; i++)
-        if (!is_taken[i]) add_other_tensor(stock, &all->items[i]);
+    for (size_t i = 0; i < all->count; i++) {
+        const source_tensor *tensor = &all->items[i];
+        if (is_taken[i]) continue;
+        if (tensor->coded && tensor->coded->lacks_shape)
+            return fail(err, "%s: optimum-quanto does not store the shape of %s, and qpack knows no such layer in a %s model; "
+                        "pack the float checkpoint", source->folder, tensor->name, checkpoint_architecture(source));
+        add_other_tensor(stock, tensor);
+    }
     return true;
 }
 

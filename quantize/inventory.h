@@ -26,6 +26,7 @@ typedef struct {
     bool normalizes_rows;           /* the model divides each row by its length, so it is stored that way */
     scheme scheme;                  /* set by plan_schemes() */
     bool must_rotate;               /* likewise: a rule of its own asks for that */
+    bool keeps_codes;               /* likewise: another library quantized it, and no rule gives it a scheme */
 } inventory_item;
 
 typedef struct {
@@ -34,6 +35,7 @@ typedef struct {
     inventory_item *items;
     qtensor *tensors; /* one for each item; complete after plan_schemes() */
 
+    bool ignores_codes; /* set before the plan, it has coded weights count as the floats that they stand for */
     bool is_runnable;
     decoder network;
     size_t *layer_starts;           /* each layer's first item, and then the one after the last layer */

@@ -75,8 +75,9 @@ bool layered_open_source(layered_model *self, const checkpoint *source, token_ru
 bool layered_open_source_on(layered_model *self, backend_opener *open_backend, const checkpoint *source,
                             token_runs most, qerror *err) {
     *self = (layered_model){0};
-    if (!inventory_take(&self->floats, source, err) || !plan_schemes(&self->floats, &(rule_set){0}, NULL, err))
-        return false;
+    if (!inventory_take(&self->floats, source, err)) return false;
+    self->floats.ignores_codes = true;
+    if (!plan_schemes(&self->floats, &(rule_set){0}, NULL, err)) return false;
     place_floats(self);
     self->memory = pages_alloc(self->memory_bytes, "one layer's weights", err);
     return self->memory && load_items(self, 0, self->floats.network_count, true, err) &&

@@ -1,6 +1,7 @@
 #include "quantize/network_tensors.h"
 
 #include "quantize/family_config.h"
+#include "quantize/import/coded_weight.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -72,11 +73,23 @@ static void add_loaded_spellings(const builder *b, network_part part, module_nam
     inventory_add_spelling(b->stock, names, module_name(b, &b->names, part, bases[0]));
 }
 
+/* Not every library stores the shape of a quantized weight. */
+static const source_tensor *with_shape(const builder *b, const source_tensor *found, const tensor_shape *expected) {
+    if (!found->coded || !found->coded->lacks_shape || expected->rank != 2) return found;
+    coded_weight shaped = *found->coded;
+    if (!coded_set_shape(&shaped, expected->sides[0], expected->sides[1])) return found;
+    source_tensor *copy = arena_alloc(&b->stock->strings, 1, sizeof *copy);
+    *copy = coded_as_floats(&shaped, found->name, &b->stock->strings);
+    return copy;
+}
+
 static qtensor *take(const builder *b, network_part part, const char *parameter, tensor_shape expected,
                      tensor_role role) {
     const source_tensor *found = need_tensor(b, part, parameter);
-    if (!found || !check_tensor(b, found, &expected)) return NULL;
+    if (!found) return NULL;
     mark_taken(b, found);
+    found = with_shape(b, found, &expected);
+    if (!check_tensor(b, found, &expected)) return NULL;
     qtensor *tensor = inventory_add(b->stock, found, role);
     if (strcmp(parameter, "weight") == 0) add_loaded_spellings(b, part, &item_of(b, tensor)->names);
     return tensor;
@@ -114,8 +127,12 @@ static qtensor *take_linear(const builder *b, network_part part, linear_form for
         is_transposed(b, part) ? matrix_shape(form.columns, form.rows) : matrix_shape(form.rows, form.columns);
     if (form.experts)
         shape = (tensor_shape){3, {form.experts, shape.sides[0], shape.sides[1]}, form.experts * shape.elements};
-    qtensor *weight = take(b, part, "weight", shape, part == PART_ROUTER ? ROLE_ON_REQUEST : ROLE_LINEAR);
+    /* Quantizers turn a Conv1D into a linear layer. The file describes the float model all the same. */
+    const source_tensor *found = find_tensor(b, part, "weight");
+    bool is_coded = found && found->coded && !form.experts;
+    qtensor *weight = take(b, part, "weight", is_coded ? matrix_shape(form.rows, form.columns) : shape, part == PART_ROUTER ? ROLE_ON_REQUEST : ROLE_LINEAR);
     if (!weight) return NULL;
+    weight->shape = shape;
     weight->transposed = is_transposed(b, part);
     weight->slices = MAX_OF(form.experts, 1);
     decoder_module *added = &stack->parts[stack->count++];
@@ -168,6 +185,7 @@ static bool measure(const builder *b, network_part part, bool columns, uint32_t 
     if (!found) return false;
     const tensor_shape *shape = &found->shape;
     uint64_t side = shape->rank < 2 ? 0 : shape->sides[shape->rank - (columns == is_transposed(b, part) ? 2 : 1)];
+    if (found->coded && found->coded->lacks_shape) side = shape->elements / b->config->shape.width; /* its other side */
     *size = (uint32_t)side;
     return (side >= 1 && side <= max) ||
            fail(b->err, "the tensor %s has the shape %s; expected 1 to %" PRIu32 " %s", found->name,
@@ -249,13 +267,19 @@ static bool take_layer(builder *b, decoder_layer *layer) {
            take_mlps(b, layer);
 }
 
+/* Quantizing one of a tied pair leaves two different tensors, whatever the config says. */
+static bool is_tied(const builder *b) {
+    const source_tensor *table = find_tensor(b, PART_TOKENS, "weight"), *head = find_tensor(b, PART_HEAD, "weight");
+    return b->config->tied && !(table && head && (table->coded || head->coded));
+}
+
 /* A tied pair may be saved under either name, or under both. */
 static bool take_embedding_and_tie(const builder *b, tensor_shape shape) {
-    const source_tensor *head = b->config->tied ? find_tensor(b, PART_HEAD, "weight") : NULL;
+    const source_tensor *head = is_tied(b) ? find_tensor(b, PART_HEAD, "weight") : NULL;
     bool saved_as_head = head && !find_tensor(b, PART_TOKENS, "weight");
     qtensor *table = take(b, saved_as_head ? PART_HEAD : PART_TOKENS, "weight", shape, ROLE_VOCABULARY);
     b->stock->network.token_embedding = table;
-    if (!table || !b->config->tied) return table;
+    if (!table || !is_tied(b)) return table;
     network_part other = saved_as_head ? PART_TOKENS : PART_HEAD;
     module_names *tied_names = &item_of(b, table)->tied_names;
     inventory_add_spelling(b->stock, tied_names, module_name(b, &b->names, other, bases_of(&b->names, other)[0]));
@@ -288,7 +312,7 @@ static bool take_end(const builder *b, decoder *network) {
                                  &last->linear)))
         return false;
     const qtensor *head =
-        b->config->tied
+        is_tied(b)
             ? network->token_embedding
             : take(b, PART_HEAD, "weight", matrix_shape(shape->vocabulary, shape->embedding_width), ROLE_VOCABULARY);
     network->head.linear = (linear_stack){1, {{.weight = head}}};
@@ -326,7 +350,7 @@ static bool check_the_rest(const builder *b) {
     size_t inside = layer > first ? (size_t)(layer - first) : strlen(b->names.layer); /* the base, if there is one */
     for (size_t i = 0; i < b->source->tensors.count; i++) {
         const char *name = b->source->tensors.items[i].name;
-        b->is_taken[i] |= is_buffer(b, name);
+        b->is_taken[i] |= is_buffer(b, name) || b->source->tensors.items[i].is_idle;
         if (!b->is_taken[i] && (strncmp(name, first, inside) == 0 || text_starts_with(name, b->names.parts[PART_HEAD])))
             return fail(b->err, "the tensor %s has no place in the %s model that config.json describes", name,
                         checkpoint_architecture(b->source));

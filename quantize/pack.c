@@ -25,10 +25,12 @@ cJSON *pack_calibration(packer *job, uint64_t tokens) {
     return job->calibration;
 }
 
-static bool choose_schemes(inventory *stock, const pack_request *request, qerror *err) {
+static bool choose_schemes(packer *job, const pack_request *request, qerror *err) {
+    inventory *stock = &job->stock;
+    const scheme *fallback = request->fallback_is_default && job->source.quantized_by ? NULL : request->fallback;
     scheme open = request->goal.kind == GOAL_SQNR ? sqnr_first_scheme() : widths_first_scheme();
     if (!stock->is_runnable && !request->has_activations) open.gptq = open.encoding.rotated = false;
-    return plan_schemes(stock, request->rules, request->goal.kind == NO_GOAL ? request->fallback : &open, err) &&
+    return plan_schemes(stock, request->rules, request->goal.kind == NO_GOAL ? fallback : &open, err) &&
            (!request->rotates || plan_rotate_all(stock, err));
 }
 
@@ -36,7 +38,7 @@ bool pack_plan(packer *job, const char *location, const pack_request *request, q
     *job = (packer){.goal = request->goal};
     inventory *stock = &job->stock;
     if (!checkpoint_open(&job->source, location, err) || !inventory_take(stock, &job->source, err) ||
-        !choose_schemes(stock, request, err) ||
+        !choose_schemes(job, request, err) ||
         !metadata_add(&job->writer, &job->source, stock, &job->tools, &job->limitation, err))
         return false;
     if (job->goal.kind == GOAL_SQNR && plan_uses_awq(stock))

@@ -23,6 +23,7 @@ typedef struct {
     pack_goal goal;
     bool rotates;
     bool has_activations;
+    bool fallback_is_default; /* nobody asked for it, so a checkpoint that is already quantized goes without */
 } pack_request;
 
 /* Each path may be NULL. Calibration takes the activations, else the text, else text that the model samples itself. */

@@ -1,5 +1,7 @@
 #include "quantize/plan.h"
 
+#include "quantize/import/keep.h"
+
 #include <string.h>
 
 static bool matches_module(const rule *candidate, const module_names *names, bool *matches, qerror *err) {
@@ -62,9 +64,32 @@ static uint64_t column_count(const inventory_item *item, const qtensor *tensor) 
     return shape->elements / shape->sides[0]; /* a convolution has a row for each output channel */
 }
 
+static bool check_can_keep(const inventory *stock, size_t index, encoding stored, qerror *err) {
+    const qtensor *tensor = &stock->tensors[index];
+    if (stock->items[index].normalizes_rows) return fail(err, "the model normalizes its rows");
+    bool is_looked_up = tensor == stock->network.token_embedding || tensor == stock->network.position_embedding;
+    return !stored.reordered || !is_looked_up || fail(err, "an embedding cannot have its columns reordered");
+}
+
+static bool lay_out_kept(inventory *stock, size_t index, qerror *err) {
+    const inventory_item *item = &stock->items[index];
+    const coded_weight *weight = item->source->coded;
+    qtensor *tensor = &stock->tensors[index];
+    encoding stored;
+    qerror reason;
+    if (!keep_encoding(weight, tensor, &stored, &reason) || !check_can_keep(stock, index, stored, &reason))
+        return fail(err, "its codes cannot be kept, because %s; a rule such as {\"%s\": \"int8wo\"} in --map requantizes it",
+                    reason.message, item->names.spellings[0]);
+    tensor->scheme = keep_label(weight, &stock->strings);
+    tensor->is_matrix = true;
+    return matrix_layout_init(&tensor->layout, stored, weight->codes.rows / tensor->slices, weight->codes.columns, err) &&
+           tensor_measure(tensor, err);
+}
+
 static bool lay_out(inventory *stock, size_t index, qerror *err) {
     const inventory_item *item = &stock->items[index];
     qtensor *tensor = &stock->tensors[index];
+    if (item->keeps_codes) return lay_out_kept(stock, index, err);
     bool keeps = item->scheme.method == METHOD_KEEP;
     tensor->scheme = arena_format(&stock->strings, "%s", scheme_name(item->scheme).text);
     /* Kernels read only matrices, so the network's are tiled even where their values are kept. */
@@ -110,7 +135,9 @@ bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallbac
     for (size_t i = 0; i < stock->count; i++) {
         inventory_item *item = &stock->items[i];
         const rule *named;
-        if (!find_rule(rules, item, &named, err) || !choose_scheme(item, named, fallback, err)) return false;
+        bool is_coded = item->source->coded && !stock->ignores_codes;
+        if (!find_rule(rules, item, &named, err) || !choose_scheme(item, named, is_coded ? NULL : fallback, err)) return false;
+        item->keeps_codes = is_coded && item->scheme.method == METHOD_KEEP;
         bool takes_no_part = stock->is_runnable && i >= stock->network_count;
         if (has_no_known_input(stock, i) || (takes_no_part && item->scheme.is_open)) drop_calibration(&item->scheme);
         if (!lay_out(stock, i, err)) return fail_in(err, "tensor %s", item->source->name);
@@ -122,6 +149,12 @@ bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallbac
     return plan_settle_rotation(stock, err);
 }
 
+/* Equal for two matrices whose columns lie in one order. */
+static uint64_t order_checksum(const inventory *stock, const qtensor *tensor) {
+    const inventory_item *item = &stock->items[inventory_index(stock, tensor)];
+    return item->keeps_codes ? item->source->coded->order_checksum : 0;
+}
+
 static bool settle_stack(inventory *stock, const linear_stack *stack, qerror *err) {
     const qtensor *plain = NULL;
     for (uint32_t i = 0; i < stack->count; i++) {
@@ -130,6 +163,9 @@ static bool settle_stack(inventory *stock, const linear_stack *stack, qerror *er
             return fail(err,
                         "%s and %s read one input, but %s and %s round it differently; give them schemes that agree",
                         first->name, part->name, first->scheme, part->scheme);
+        if (order_checksum(stock, part) != order_checksum(stock, first))
+            return fail(err, "%s and %s read one input, but act-order has its columns in another order for each; "
+                        "give both a scheme, which requantizes them", first->name, part->name);
         if (!part->layout.encoding.rotated) plain = part;
     }
     for (uint32_t i = 0; plain && i < stack->count; i++) {
@@ -219,6 +255,6 @@ cJSON *plan_to_map(const inventory *stock) {
     cJSON *map = must(cJSON_CreateObject());
     for (size_t i = 0; i < stock->count; i++)
         if (stock->items[i].role != ROLE_PLAIN)
-            cJSON_AddStringToObject(map, stock->items[i].names.spellings[0], stock->tensors[i].scheme);
+            cJSON_AddStringToObject(map, stock->items[i].names.spellings[0], stock->items[i].keeps_codes ? "none" : stock->tensors[i].scheme);
     return map;
 }

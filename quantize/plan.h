@@ -4,7 +4,8 @@
 #include "quantize/inventory.h"
 #include "quantize/rules.h"
 
-/* `fallback` is for what the rules leave open; with NULL that stays as it is. A rule that matches nothing fails. */
+/* `fallback` is for what the rules leave open; with NULL that stays as it is. So does a coded weight, unless a
+ * rule names it. A rule that matches nothing fails. */
 bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallback, qerror *err);
 
 /* Rotates every linear layer that can be. */

@@ -76,7 +76,19 @@ static bool read_entries(const cJSON *header, const input_file *file, uint64_t d
     return check_coverage(tensors->items + first, tensors->count - first, data_start, file->size, err);
 }
 
-bool safetensors_read(const input_file *file, arena *names, source_list *tensors, qerror *err) {
+/* torchao's are texts that hold JSON, one for each tensor of the state dict. Others may use the metadata for anything. */
+static void add_descriptions(const cJSON *metadata, cJSON *descriptions) {
+    for (const cJSON *entry = json_member(metadata, "tensor_names") ? metadata->child : NULL; entry; entry = entry->next) {
+        qerror ignored;
+        cJSON *parsed = cJSON_IsString(entry) ? json_parse(entry->valuestring, strlen(entry->valuestring), &ignored) : NULL;
+        if (json_member(parsed, "_data"))
+            cJSON_AddItemToObject(descriptions, entry->string, parsed);
+        else
+            cJSON_Delete(parsed);
+    }
+}
+
+bool safetensors_read(const input_file *file, arena *names, source_list *tensors, cJSON *descriptions, qerror *err) {
     char start[LENGTH_BYTES + 1] = "";
     uint64_t length;
     if (!input_read(file, 0, start, MIN_OF(file->size, sizeof start), err)) return false;
@@ -92,6 +104,7 @@ bool safetensors_read(const input_file *file, arena *names, source_list *tensors
         ok = header && (cJSON_IsObject(header) || fail(err, "the header is not a JSON object")) &&
              read_entries(header, file, LENGTH_BYTES + length, names, tensors, err);
         if (!ok) error_add_context(err, "%s", file->path);
+        if (ok && descriptions) add_descriptions(json_member(header, "__metadata__"), descriptions);
         cJSON_Delete(header);
     }
     free(text);

@@ -39,9 +39,9 @@ bool self_sampler_open(self_sampler *self, const checkpoint *source, sample_orde
     inventory *draft = &self->draft;
     const decoder_shape *shape = &draft->network.shape;
     scheme narrow;
-    if (!scheme_parse(DRAFT_SCHEME, &narrow, err) || !inventory_take(draft, source, err) ||
-        !plan_schemes(draft, &(rule_set){0}, &narrow, err))
-        return false;
+    if (!scheme_parse(DRAFT_SCHEME, &narrow, err) || !inventory_take(draft, source, err)) return false;
+    draft->ignores_codes = true;
+    if (!plan_schemes(draft, &(rule_set){0}, &narrow, err)) return false;
     for (size_t i = 0; i < draft->network_count; offset += draft->tensors[i++].bytes)
         draft->tensors[i].offset = offset;
     self->mapped_bytes = offset + cache_bytes(shape, order);

@@ -62,17 +62,24 @@ static void connect(const decoder_shape *shape, const decoder_layer *layer, uint
     input->reader_count += mixture->count * mixture->experts->in.count;
 }
 
+static bool keeps_codes(const inventory *stock, const qtensor *tensor) {
+    return tensor && stock->items[inventory_index(stock, tensor)].keeps_codes;
+}
+
+/* Kept codes cannot be rescaled, be they the producer's or a reader's. */
 static void find_home(const inventory *stock, shared_input *input) {
+    bool can_fold = input->producer.weight && !keeps_codes(stock, input->producer.weight);
     for (uint32_t i = 0; i < input->reader_count; i++) {
         const qtensor *reader = input_reader(input, i).weight;
         scheme chosen = stock->items[inventory_index(stock, reader)].scheme;
+        can_fold &= !keeps_codes(stock, reader);
         input->uses_awq |= chosen.awq;
         input->uses_gptq |= chosen.gptq;
         input->has_open_scheme |= chosen.is_open;
         input->powers_of_two |= !is_quantized(reader);
     }
     if (!input->uses_awq || input->direct[0].weight == stock->network.token_embedding) return;
-    input->home = input->producer.weight     ? SCALES_IN_PRODUCER
+    input->home = can_fold ? SCALES_IN_PRODUCER
                   : input->reader_count == 1 ? SCALES_AT_RUN_TIME
                                              : SCALES_UNUSED;
 }

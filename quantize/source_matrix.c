@@ -27,7 +27,7 @@ bool source_matrix_open(source_matrix *matrix, const inventory *stock, size_t in
     const qtensor *tensor = &stock->tensors[index];
     *matrix = (source_matrix){item->source, tensor, &tensor->layout, item->normalizes_rows,
                               .offset = slice * (item->source->bytes / tensor->slices)};
-    return !tensor->transposed || read_transposed(matrix, slice, err);
+    return !tensor->transposed || item->source->coded || read_transposed(matrix, slice, err);
 }
 
 void source_matrix_close(source_matrix *matrix) {

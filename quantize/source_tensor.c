@@ -1,5 +1,7 @@
 #include "quantize/source_tensor.h"
 
+#include "quantize/import/coded_matrix.h"
+
 /* The pieces take turns, each with a run of its own bytes. */
 static bool read_joined(const source_tensor *tensor, uint64_t first_byte, char *out, size_t bytes, qerror *err) {
     const tensor_shape *piece_shape = &tensor->pieces[0].shape;
@@ -17,6 +19,7 @@ static bool read_joined(const source_tensor *tensor, uint64_t first_byte, char *
 }
 
 bool source_read(const source_tensor *tensor, uint64_t first_byte, void *out, size_t bytes, qerror *err) {
+    if (tensor->coded) return coded_read(tensor->coded, first_byte, out, bytes, err);
     if (tensor->pieces) return read_joined(tensor, first_byte, out, bytes, err);
     if (tensor->view) return view_read(tensor->view, first_byte, out, bytes, err);
     return input_read(tensor->file, tensor->offset + first_byte, out, bytes, err);

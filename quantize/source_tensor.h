@@ -10,11 +10,13 @@ typedef struct source_tensor {
     const dtype *type;
     uint64_t bytes;
     const input_file *file;
-    /* It lies row by row at `offset` in that file, unless it has a view or pieces. */
+    /* It lies row by row at `offset` in that file, unless it has a view, pieces or codes. */
     uint64_t offset;
     const strided_view *view;
     const struct source_tensor *pieces; /* of one shape, which follow each other along `joined_axis` */
     uint32_t piece_count, joined_axis;
+    const struct coded_weight *coded; /* what another library quantized, of which these floats are the values */
+    bool is_idle;                     /* a bias of zeros, for which the model need not have a place */
 } source_tensor;
 
 typedef struct {

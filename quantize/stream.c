@@ -3,6 +3,7 @@
 #include "format/encode.h"
 #include "format/rotation.h"
 #include "quantize/gptq.h"
+#include "quantize/import/keep.h"
 #include "quantize/source_matrix.h"
 
 #include <stdlib.h>
@@ -93,14 +94,18 @@ static size_t band_bytes(const matrix_layout *layout, const band_reader *reader)
     return DIV_UP(reader->end_row - reader->first_row, PANEL_ROWS) * layout->panel_bytes;
 }
 
+/* `offset` is that of the slice. */
+static bool put_panels(const destination *to, uint64_t offset, const band_reader *reader, const uint8_t *band, qerror *err) {
+    const matrix_layout *layout = reader->matrix->layout;
+    size_t rows = reader->end_row - reader->first_row;
+    progress_advance(to->bar, rows * layout->columns * reader->matrix->source->type->bytes);
+    return put(to, offset + panel_offset(layout, reader->first_row / PANEL_ROWS), band, band_bytes(layout, reader), err);
+}
+
 static bool put_band(const matrix_job *job, const band_reader *reader, const uint8_t *band, error_sums sums,
                      qerror *err) {
-    const matrix_layout *layout = job->encoder.layout;
-    size_t rows = reader->end_row - reader->first_row;
     job->band_sums[reader->band] = sums;
-    progress_advance(job->to->bar, rows * layout->columns * reader->matrix->source->type->bytes);
-    return put(job->to, job->offset + panel_offset(layout, reader->first_row / PANEL_ROWS), band,
-               band_bytes(layout, reader), err);
+    return put_panels(job->to, job->offset, reader, band, err);
 }
 
 static bool encode_band(const void *context, band_reader *reader, qerror *err) {
@@ -193,6 +198,38 @@ static bool stream_matrix(const destination *to, const inventory *stock, size_t 
     return ok;
 }
 
+typedef struct {
+    const destination *to;
+    kept_slice kept;
+} kept_job;
+
+/* The scratch holds a panel's rows of codes, and then the band. */
+static bool keep_band(const void *context, band_reader *reader, qerror *err) {
+    const kept_job *job = context;
+    const matrix_layout *layout = reader->matrix->layout;
+    uint8_t *codes = reader->scratch, *band = memset(codes + PANEL_ROWS * row_code_bytes(layout), 0, band_bytes(layout, reader));
+    for (uint32_t row = 0; row < reader->end_row - reader->first_row; row += PANEL_ROWS)
+        keep_write_panel(&job->kept, reader->first_row + row, codes, band + row / PANEL_ROWS * layout->panel_bytes);
+    return put_panels(job->to, slice_offset(job->kept.tensor, job->kept.slice), reader, band, err);
+}
+
+static bool stream_kept(const destination *to, const inventory *stock, size_t index, uint32_t slice, qerror *err) {
+    const qtensor *tensor = &stock->tensors[index];
+    const matrix_layout *layout = &tensor->layout;
+    const coded_matrix *source = coded_matrix_acquire(stock->items[index].source->coded, err);
+    if (!source) return false;
+    const kept_job job = {to, {source, tensor, slice, must_alloc(layout->prefix_bytes, 1)}};
+    keep_write_prefix(&job.kept);
+    source_matrix matrix;
+    bool ok = source_matrix_open(&matrix, stock, index, slice, err) &&
+              put(to, slice_offset(tensor, slice), job.kept.prefix, layout->prefix_bytes, err) &&
+              for_each_band(&matrix, encoding_scratch_bytes(layout), keep_band, &job, err);
+    source_matrix_close(&matrix);
+    free(job.kept.prefix);
+    coded_matrix_release(source);
+    return ok;
+}
+
 double sqnr_in_db(error_sums errors) {
     return errors.noise > 0 ? 10 * log10(errors.signal / errors.noise) : INFINITY;
 }
@@ -238,6 +275,7 @@ static bool stream_plain(const destination *to, const source_tensor *source, con
 bool stream_slice(const destination *to, const inventory *stock, size_t index, uint32_t slice, const adjustment *change,
                   error_sums *errors, qerror *err) {
     const qtensor *tensor = &stock->tensors[index];
+    if (stock->items[index].keeps_codes) return stream_kept(to, stock, index, slice, err);
     return tensor->is_matrix ? stream_matrix(to, stock, index, slice, change, errors, err)
                              : stream_plain(to, stock->items[index].source, tensor, change, err);
 }

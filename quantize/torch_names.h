@@ -1,4 +1,4 @@
-/* The globals that a pickle of plain weights may name, and the element types among them. */
+/* The globals that a pickle of weights may name, and the element types among them. */
 #pragma once
 
 #include "common/error.h"
@@ -9,6 +9,7 @@
 #define TORCH_TENSOR_V3 "torch._utils._rebuild_tensor_v3"
 #define TORCH_PARAMETER "torch._utils._rebuild_parameter"
 #define TORCH_PARAMETER_WITH_STATE "torch._utils._rebuild_parameter_with_state"
+#define TORCH_SUBCLASS "torch._utils._rebuild_wrapper_subclass"
 #define TORCH_FROM_TYPE "torch._tensor._rebuild_from_type_v2"
 
 /* A pickle_filter. */

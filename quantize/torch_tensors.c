@@ -4,12 +4,15 @@
 #include "quantize/torch_names.h"
 
 #include <stdckdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define COMPILED_PREFIX "_orig_mod." /* which torch.compile() puts before every name */
 
 enum {
     MAX_WRAPPERS = 4,            /* dicts round the state dict, and calls round a tensor */
+    MAX_DESCRIPTION_DEPTH = 12,
+    MAX_DESCRIPTION_VALUES = 256, /* values may be shared, so a short pickle can describe very many */
     MAX_REPEATED_BYTES = 1 << 28 /* an expanded tensor repeats its storage, and could fill a disk from a few bytes */
 };
 
@@ -96,6 +99,112 @@ static bool read_tensor(const torch_archive *archive, const pickle_value *call, 
     return true;
 }
 
+/* Reads the entries of a state dict. */
+typedef struct {
+    const torch_archive *archive;
+    const input_file *file;
+    const torch_destination *to;
+    int values_left; /* for the entry at hand */
+    qerror *err;
+} entry_reader;
+
+static bool add_tensor(const entry_reader *reader, const char *name, const pickle_value *value) {
+    source_list *tensors = reader->to->tensors;
+    if (tensors->count == MAX_TENSORS) return fail(reader->err, "more than %d tensors", MAX_TENSORS);
+    tensors->items = must_reserve(tensors->items, &tensors->capacity, tensors->count + 1, sizeof *tensors->items);
+    source_tensor *tensor = &tensors->items[tensors->count++];
+    *tensor = (source_tensor){.name = arena_format(reader->to->memory, "%s", name), .file = reader->file};
+    pickle_value call = unwrap(*value);
+    return read_tensor(reader->archive, &call, reader->to, tensor, reader->err);
+}
+
+/* The call that gives a subclass its attributes, or NULL. A Parameter may be round it. */
+static const pickle_value *as_subclass(const pickle_value *value) {
+    if (pickle_is_call(value, TORCH_PARAMETER) || pickle_is_call(value, TORCH_PARAMETER_WITH_STATE))
+        value = pickle_item(value, 0);
+    const pickle_value *maker = pickle_is_call(value, TORCH_FROM_TYPE) ? pickle_item(value, 0) : NULL;
+    bool has_class = pickle_is(pickle_item(value, 1), PICKLE_GLOBAL);
+    return pickle_is(maker, PICKLE_GLOBAL) && strcmp(maker->text, TORCH_SUBCLASS) == 0 && has_class ? value : NULL;
+}
+
+static cJSON *describe(entry_reader *reader, const char *path, const pickle_value *value, int depth);
+
+static cJSON *describe_items(entry_reader *reader, const char *path, const pickle_value *container, int depth) {
+    bool is_dict = container->kind == PICKLE_DICT;
+    cJSON *all = must(is_dict ? cJSON_CreateObject() : cJSON_CreateArray());
+    for (size_t i = is_dict; i < container->count; i += 1 + is_dict) {
+        const char *key = is_dict ? pickle_name(container->items[i - 1]) : NULL;
+        char *inner_path = key ? must_format("%s.%s", path, key) : must_format("%s.%zu", path, i);
+        cJSON *item = describe(reader, inner_path, container->items[i], depth + 1);
+        free(inner_path);
+        if (!item) {
+            cJSON_Delete(all);
+            return NULL;
+        }
+        is_dict ? cJSON_AddItemToObject(all, key ? key : "", item) : cJSON_AddItemToArray(all, item);
+    }
+    return all;
+}
+
+/* Takes `data`, and passes on its failure. */
+static cJSON *typed(const char *type, cJSON *data) {
+    if (!data) return NULL;
+    cJSON *object = must(cJSON_CreateObject());
+    cJSON_AddStringToObject(object, "_type", type);
+    cJSON_AddItemToObject(object, "_data", data);
+    return object;
+}
+
+static const char *last_name(const pickle_value *global) {
+    return strrchr(global->text, '.') + 1;
+}
+
+static cJSON *describe_subclass(entry_reader *reader, const char *path, const pickle_value *call, int depth) {
+    enum { CLASS = 1, ARGUMENTS, ATTRIBUTES, SHAPE_ARGUMENT = 2 };
+    cJSON *shape = describe(reader, path, pickle_item(pickle_item(call, ARGUMENTS), SHAPE_ARGUMENT), depth + 1);
+    cJSON *attributes = shape ? describe(reader, path, pickle_item(call, ATTRIBUTES), depth + 1) : NULL;
+    if (!cJSON_IsObject(attributes) || !cJSON_AddItemToObject(attributes, "shape", shape)) cJSON_Delete(shape);
+    return typed(last_name(call->items[CLASS]), attributes);
+}
+
+static cJSON *describe_call(entry_reader *reader, const char *path, const pickle_value *call, int depth) {
+    if (as_subclass(call)) return describe_subclass(reader, path, as_subclass(call), depth);
+    if (is_tensor(call)) return add_tensor(reader, path, call) ? must(cJSON_CreateNull()) : NULL;
+    if (pickle_is_call(call, "torch.Size")) return describe(reader, path, pickle_item(call, 0), depth + 1);
+    return typed(last_name(call),
+                 call->state ? describe(reader, path, call->state, depth + 1) : describe_items(reader, path, call, depth));
+}
+
+/* NULL on failure. */
+static cJSON *describe(entry_reader *reader, const char *path, const pickle_value *value, int depth) {
+    if (!value || depth > MAX_DESCRIPTION_DEPTH || reader->values_left-- == 0) {
+        malformed(reader->err);
+        return NULL;
+    }
+    switch (value->kind) {
+    case PICKLE_BOOL: return must(cJSON_CreateBool(value->integer != 0));
+    case PICKLE_INTEGER: return must(cJSON_CreateNumber((double)value->integer));
+    case PICKLE_FLOAT: return must(cJSON_CreateNumber(value->real));
+    case PICKLE_TEXT: return must(cJSON_CreateString(pickle_name(value) ? value->text : ""));
+    case PICKLE_GLOBAL: return typed("torch.dtype", must(cJSON_CreateString(last_name(value))));
+    case PICKLE_TUPLE:
+    case PICKLE_LIST:
+    case PICKLE_DICT: return describe_items(reader, path, value, depth);
+    case PICKLE_CALL: return describe_call(reader, path, value, depth);
+    default: return must(cJSON_CreateNull());
+    }
+}
+
+static bool is_described(const char *name, const pickle_value *value) {
+    return as_subclass(value) || (name && !is_tensor(value) &&
+                                  (text_ends_with(name, ".weight.quant_state") || text_ends_with(name, ".weight_format")));
+}
+
+static bool add_description(entry_reader *reader, const char *name, const pickle_value *value) {
+    cJSON *description = describe(reader, name, value, 0);
+    return description && cJSON_AddItemToObject(reader->to->descriptions, name, description);
+}
+
 /* Training scripts put the state dict under a key, beside the optimizer and their settings. */
 static const pickle_value *find_state_dict(const pickle_value *dict, int depth) {
     static const char *const keys[] = {"model", "state_dict", "model_state_dict", "module"};
@@ -114,22 +223,19 @@ static bool read_state_dict(const torch_archive *archive, const input_file *file
     const pickle_value *dict = find_state_dict(archive->object.root, 0);
     if (!dict)
         return fail(err, "found no dict of tensors in it, neither at the top nor under \"model\" or \"state_dict\"");
-    source_list *tensors = to->tensors;
+    entry_reader reader = {archive, file, to, MAX_DESCRIPTION_VALUES, err};
     for (size_t i = 0; i < dict->count; i += 2) {
         const char *name = pickle_name(dict->items[i]);
         const pickle_value *value = dict->items[i + 1];
         /* That may be the model, and what stands beside it a mere loss. */
         if (name && value->kind == PICKLE_DICT && is_tensor(pickle_item(value, 1)))
             return fail(err, "it has tensors both under \"%s\" and beside it; save the model's state dict alone", name);
-        if (!is_tensor(value)) continue;
+        if (!is_tensor(value) && !is_described(name, value)) continue;
         if (!name) return fail(err, "a tensor's key is not a name: expected UTF-8 text of a sensible length");
         if (text_starts_with(name, COMPILED_PREFIX)) name += strlen(COMPILED_PREFIX);
-        if (tensors->count == MAX_TENSORS) return fail(err, "more than %d tensors", MAX_TENSORS);
-        tensors->items = must_reserve(tensors->items, &tensors->capacity, tensors->count + 1, sizeof *tensors->items);
-        source_tensor *tensor = &tensors->items[tensors->count++];
-        *tensor = (source_tensor){.name = arena_format(to->memory, "%s", name), .file = file};
-        pickle_value call = unwrap(*value);
-        if (!read_tensor(archive, &call, to, tensor, err)) return fail_in(err, "tensor %s", name);
+        reader.values_left = MAX_DESCRIPTION_VALUES;
+        if (!(is_described(name, value) ? add_description(&reader, name, value) : add_tensor(&reader, name, value)))
+            return fail_in(err, "tensor %s", name);
     }
     return true;
 }

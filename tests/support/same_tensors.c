@@ -18,7 +18,7 @@ void expect_same_tensors(const checkpoint *source, const char *twin_path) {
     arena names = {0};
     input_file twin;
     source_list tensors = {0};
-    assert_ok(input_open(&twin, twin_path, &err) && safetensors_read(&twin, &names, &tensors, &err));
+    assert_ok(input_open(&twin, twin_path, &err) && safetensors_read(&twin, &names, &tensors, NULL, &err));
     assert_int_equal(source->tensors.count, tensors.count);
     for (size_t i = 0; i < tensors.count; i++) {
         const source_tensor *expected = &tensors.items[i], *found = checkpoint_find(source, expected->name);
