@@ -132,7 +132,8 @@ static bool check_is_complete(const activations_file *self, const inventory *sto
 
 static bool open_tensors(activations_file *self, const char *path, qerror *err) {
     *self = (activations_file){0};
-    if (!input_open(&self->file, path, err) || !safetensors_read(&self->file, &self->strings, &self->tensors, NULL, err))
+    if (!input_open(&self->file, path, err) ||
+        !safetensors_read(&self->file, &self->strings, &self->tensors, NULL, err))
         return false;
     const char *duplicate =
         name_index_build(&self->by_name, self->tensors.items, self->tensors.count, sizeof(source_tensor));

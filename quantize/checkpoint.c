@@ -72,8 +72,10 @@ static bool open_shard(checkpoint *source, const char *path, qerror *err) {
     char start[TORCH_MAGIC_BYTES] = "";
     if (!input_open(shard, path, err) || !input_read(shard, 0, start, MIN_OF(shard->size, sizeof start), err))
         return false;
-    if (!torch_has_magic(start)) return safetensors_read(shard, &source->strings, &source->tensors, source->descriptions, err);
-    const torch_destination to = {&source->strings, source->views, &source->tensors, &source->model_args, source->descriptions};
+    if (!torch_has_magic(start))
+        return safetensors_read(shard, &source->strings, &source->tensors, source->descriptions, err);
+    const torch_destination to = {&source->strings, source->views, &source->tensors, &source->model_args,
+                                  source->descriptions};
     return torch_tensors_read(shard, &to, err);
 }
 
@@ -181,7 +183,8 @@ static bool open_folder_weights(checkpoint *source, qerror *err) {
 }
 
 bool checkpoint_open(checkpoint *source, const char *location, qerror *err) {
-    *source = (checkpoint){.views = view_cache_create(), .descriptions = must(cJSON_CreateObject()), .codes = coded_cache_create()};
+    *source = (checkpoint){
+        .views = view_cache_create(), .descriptions = must(cJSON_CreateObject()), .codes = coded_cache_create()};
     bool is_file = path_exists(location) && !path_is_folder(location);
     if (path_exists(location)) {
         char *copy = arena_format(&source->strings, "%s", location);
@@ -189,8 +192,9 @@ bool checkpoint_open(checkpoint *source, const char *location, qerror *err) {
     } else if (!find_in_hub_cache(source, location, err))
         return false;
     if (!checkpoint_read_json(source, "config.json", &source->config, err)) return false;
-    return            (is_file ? open_weights(source, location, err) : open_folder_weights(source, err)) &&
-           import_quantized_weights(source, err) && (!source->quantized_by || index_tensors(source, err)) && meta_config_provide(source, err);
+    return (is_file ? open_weights(source, location, err) : open_folder_weights(source, err)) &&
+           import_quantized_weights(source, err) && (!source->quantized_by || index_tensors(source, err)) &&
+           meta_config_provide(source, err);
 }
 
 void checkpoint_close(checkpoint *source) {

@@ -73,8 +73,11 @@ bool inventory_take(inventory *stock, const checkpoint *source, qerror *err) {
         const source_tensor *tensor = &all->items[i];
         if (is_taken[i]) continue;
         if (tensor->coded && tensor->coded->lacks_shape)
-            return fail(err, "%s: optimum-quanto does not store the shape of %s, and qpack knows no such layer in a %s model; "
-                        "pack the float checkpoint", source->folder, tensor->name, checkpoint_architecture(source));
+            return fail(
+                err,
+                "%s: optimum-quanto does not store the shape of %s, and qpack knows no such layer in a %s model; "
+                "pack the float checkpoint",
+                source->folder, tensor->name, checkpoint_architecture(source));
         add_other_tensor(stock, tensor);
     }
     return true;

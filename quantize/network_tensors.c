@@ -130,7 +130,8 @@ static qtensor *take_linear(const builder *b, network_part part, linear_form for
     /* Quantizers turn a Conv1D into a linear layer. The file describes the float model all the same. */
     const source_tensor *found = find_tensor(b, part, "weight");
     bool is_coded = found && found->coded && !form.experts;
-    qtensor *weight = take(b, part, "weight", is_coded ? matrix_shape(form.rows, form.columns) : shape, part == PART_ROUTER ? ROLE_ON_REQUEST : ROLE_LINEAR);
+    qtensor *weight = take(b, part, "weight", is_coded ? matrix_shape(form.rows, form.columns) : shape,
+                           part == PART_ROUTER ? ROLE_ON_REQUEST : ROLE_LINEAR);
     if (!weight) return NULL;
     weight->shape = shape;
     weight->transposed = is_transposed(b, part);
@@ -311,10 +312,9 @@ static bool take_end(const builder *b, decoder *network) {
         (narrows && !take_linear(b, PART_HEAD_PROJECTION, (linear_form){shape->embedding_width, shape->width, false, 0},
                                  &last->linear)))
         return false;
-    const qtensor *head =
-        is_tied(b)
-            ? network->token_embedding
-            : take(b, PART_HEAD, "weight", matrix_shape(shape->vocabulary, shape->embedding_width), ROLE_VOCABULARY);
+    const qtensor *head = is_tied(b) ? network->token_embedding
+                                     : take(b, PART_HEAD, "weight",
+                                            matrix_shape(shape->vocabulary, shape->embedding_width), ROLE_VOCABULARY);
     network->head.linear = (linear_stack){1, {{.weight = head}}};
     if (head) item_of(b, head)->normalizes_rows = b->config->normalizes_head;
     return head;

@@ -78,11 +78,13 @@ static bool lay_out_kept(inventory *stock, size_t index, qerror *err) {
     encoding stored;
     qerror reason;
     if (!keep_encoding(weight, tensor, &stored, &reason) || !check_can_keep(stock, index, stored, &reason))
-        return fail(err, "its codes cannot be kept, because %s; a rule such as {\"%s\": \"int8wo\"} in --map requantizes it",
+        return fail(err,
+                    "its codes cannot be kept, because %s; a rule such as {\"%s\": \"int8wo\"} in --map requantizes it",
                     reason.message, item->names.spellings[0]);
     tensor->scheme = keep_label(weight, &stock->strings);
     tensor->is_matrix = true;
-    return matrix_layout_init(&tensor->layout, stored, weight->codes.rows / tensor->slices, weight->codes.columns, err) &&
+    return matrix_layout_init(&tensor->layout, stored, weight->codes.rows / tensor->slices, weight->codes.columns,
+                              err) &&
            tensor_measure(tensor, err);
 }
 
@@ -136,7 +138,8 @@ bool plan_schemes(inventory *stock, const rule_set *rules, const scheme *fallbac
         inventory_item *item = &stock->items[i];
         const rule *named;
         bool is_coded = item->source->coded && !stock->ignores_codes;
-        if (!find_rule(rules, item, &named, err) || !choose_scheme(item, named, is_coded ? NULL : fallback, err)) return false;
+        if (!find_rule(rules, item, &named, err) || !choose_scheme(item, named, is_coded ? NULL : fallback, err))
+            return false;
         item->keeps_codes = is_coded && item->scheme.method == METHOD_KEEP;
         bool takes_no_part = stock->is_runnable && i >= stock->network_count;
         if (has_no_known_input(stock, i) || (takes_no_part && item->scheme.is_open)) drop_calibration(&item->scheme);
@@ -164,8 +167,10 @@ static bool settle_stack(inventory *stock, const linear_stack *stack, qerror *er
                         "%s and %s read one input, but %s and %s round it differently; give them schemes that agree",
                         first->name, part->name, first->scheme, part->scheme);
         if (order_checksum(stock, part) != order_checksum(stock, first))
-            return fail(err, "%s and %s read one input, but act-order has its columns in another order for each; "
-                        "give both a scheme, which requantizes them", first->name, part->name);
+            return fail(err,
+                        "%s and %s read one input, but act-order has its columns in another order for each; "
+                        "give both a scheme, which requantizes them",
+                        first->name, part->name);
         if (!part->layout.encoding.rotated) plain = part;
     }
     for (uint32_t i = 0; plain && i < stack->count; i++) {
@@ -255,6 +260,7 @@ cJSON *plan_to_map(const inventory *stock) {
     cJSON *map = must(cJSON_CreateObject());
     for (size_t i = 0; i < stock->count; i++)
         if (stock->items[i].role != ROLE_PLAIN)
-            cJSON_AddStringToObject(map, stock->items[i].names.spellings[0], stock->items[i].keeps_codes ? "none" : stock->tensors[i].scheme);
+            cJSON_AddStringToObject(map, stock->items[i].names.spellings[0],
+                                    stock->items[i].keeps_codes ? "none" : stock->tensors[i].scheme);
     return map;
 }

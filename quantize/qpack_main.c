@@ -80,15 +80,18 @@ static void note_import(const packer *job, bool has_default) {
         coded += job->stock.items[i].source->coded != NULL;
         kept += job->stock.items[i].keeps_codes;
     }
-    char *note = must_format("the checkpoint is already quantized (%s), and %zu of its %zu quantized weights keep their codes",
-                             job->source.quantized_by, kept, coded);
+    char *note =
+        must_format("the checkpoint is already quantized (%s), and %zu of its %zu quantized weights keep their codes",
+                    job->source.quantized_by, kept, coded);
     print_note(note);
     free(note);
     if (has_default && kept)
-        print_note("-q, \"_default\" and goals reach only the layers in floats; to requantize others, name them in --map, "
-                   "as in {\"*_proj\": \"int4wo\"}");
+        print_note(
+            "-q, \"_default\" and goals reach only the layers in floats; to requantize others, name them in --map, "
+            "as in {\"*_proj\": \"int4wo\"}");
     if (job->source.omits_activations)
-        print_note("the checkpoint's quantization of activations or of the KV cache is not applied; those stay in float");
+        print_note(
+            "the checkpoint's quantization of activations or of the KV cache is not applied; those stay in float");
 }
 
 /* "4.5G", "700MB", "1e9" */
@@ -163,7 +166,7 @@ int main(int argc, char **argv) {
             "Usage: qpack IN OUT.qm [OPTIONS]\n"
             "Quantizes a model into one file. IN is a Hugging Face folder, a .safetensors file, or owner/model in\n"
             "the local Hugging Face cache. Without options, the scheme is " DEFAULT_SCHEME ".\n"
- "A checkpoint that is already quantized keeps its codes, except where a rule in --map names a layer.\n",
+            "A checkpoint that is already quantized keeps its codes, except where a rule in --map names a layer.\n",
         .examples = "Schemes (G is 32, 64, 128 or 256; B is 1 to 8):\n"
                     "  none  bf16  f16  codebook[-B[-G]]  gptq-codebook-B-G  gptq-B[-G]  awq-uintB[-G][-hqq]\n"
                     "  int8wo[-G]  embed-int8wo  int4wo[-G][-hqq]  uintx-B[-G][-hqq]  intx-B[-G]  qint2  qint4\n"
@@ -195,14 +198,18 @@ int main(int argc, char **argv) {
     double start = clock_seconds();
     rule_set rules = {0};
     packer job = {0};
-    const pack_request request = {&rules, scheme_text || !map ? &fallback : NULL,
-                                  choose_goal(&line, size, bits, sqnr, scheme_text), rotates, how.activations, !scheme_text};
+    const pack_request request = {&rules,
+                                  scheme_text || !map ? &fallback : NULL,
+                                  choose_goal(&line, size, bits, sqnr, scheme_text),
+                                  rotates,
+                                  how.activations,
+                                  !scheme_text};
     bool ok = (!map || rules_read(&rules, map, &err)) && pack_plan(&job, line.operands[0], &request, &err) &&
               (dry_run ? pack_estimate(&job, &err) : pack_write(&job, line.operands[1], &how, &err));
     if (ok) {
         if (job.source.quantized_by)
- note_import(&job, scheme_text || rules.has_default || request.goal.kind != NO_GOAL);
- else if (!map && !scheme_text && request.goal.kind == NO_GOAL)
+            note_import(&job, scheme_text || rules.has_default || request.goal.kind != NO_GOAL);
+        else if (!map && !scheme_text && request.goal.kind == NO_GOAL)
             print_note("the scheme is the default, " DEFAULT_SCHEME
                        "; --size or --bits takes longer, and keeps more quality");
         if (scheme_text && rules.has_default) print_note("-q has no effect, because the rules have a \"_default\"");

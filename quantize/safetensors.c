@@ -76,11 +76,14 @@ static bool read_entries(const cJSON *header, const input_file *file, uint64_t d
     return check_coverage(tensors->items + first, tensors->count - first, data_start, file->size, err);
 }
 
-/* torchao's are texts that hold JSON, one for each tensor of the state dict. Others may use the metadata for anything. */
+/* torchao's are texts that hold JSON, one for each tensor of the state dict. Others may use the metadata for anything.
+ */
 static void add_descriptions(const cJSON *metadata, cJSON *descriptions) {
-    for (const cJSON *entry = json_member(metadata, "tensor_names") ? metadata->child : NULL; entry; entry = entry->next) {
+    for (const cJSON *entry = json_member(metadata, "tensor_names") ? metadata->child : NULL; entry;
+         entry = entry->next) {
         qerror ignored;
-        cJSON *parsed = cJSON_IsString(entry) ? json_parse(entry->valuestring, strlen(entry->valuestring), &ignored) : NULL;
+        cJSON *parsed =
+            cJSON_IsString(entry) ? json_parse(entry->valuestring, strlen(entry->valuestring), &ignored) : NULL;
         if (json_member(parsed, "_data"))
             cJSON_AddItemToObject(descriptions, entry->string, parsed);
         else

@@ -79,9 +79,7 @@ static void find_home(const inventory *stock, shared_input *input) {
         input->powers_of_two |= !is_quantized(reader);
     }
     if (!input->uses_awq || input->direct[0].weight == stock->network.token_embedding) return;
-    input->home = can_fold ? SCALES_IN_PRODUCER
-                  : input->reader_count == 1 ? SCALES_AT_RUN_TIME
-                                             : SCALES_UNUSED;
+    input->home = can_fold ? SCALES_IN_PRODUCER : input->reader_count == 1 ? SCALES_AT_RUN_TIME : SCALES_UNUSED;
 }
 
 uint32_t layer_input_count(const inventory *stock, uint32_t layer) {

@@ -95,11 +95,13 @@ static size_t band_bytes(const matrix_layout *layout, const band_reader *reader)
 }
 
 /* `offset` is that of the slice. */
-static bool put_panels(const destination *to, uint64_t offset, const band_reader *reader, const uint8_t *band, qerror *err) {
+static bool put_panels(const destination *to, uint64_t offset, const band_reader *reader, const uint8_t *band,
+                       qerror *err) {
     const matrix_layout *layout = reader->matrix->layout;
     size_t rows = reader->end_row - reader->first_row;
     progress_advance(to->bar, rows * layout->columns * reader->matrix->source->type->bytes);
-    return put(to, offset + panel_offset(layout, reader->first_row / PANEL_ROWS), band, band_bytes(layout, reader), err);
+    return put(to, offset + panel_offset(layout, reader->first_row / PANEL_ROWS), band, band_bytes(layout, reader),
+               err);
 }
 
 static bool put_band(const matrix_job *job, const band_reader *reader, const uint8_t *band, error_sums sums,
@@ -207,7 +209,8 @@ typedef struct {
 static bool keep_band(const void *context, band_reader *reader, qerror *err) {
     const kept_job *job = context;
     const matrix_layout *layout = reader->matrix->layout;
-    uint8_t *codes = reader->scratch, *band = memset(codes + PANEL_ROWS * row_code_bytes(layout), 0, band_bytes(layout, reader));
+    uint8_t *codes = reader->scratch,
+            *band = memset(codes + PANEL_ROWS * row_code_bytes(layout), 0, band_bytes(layout, reader));
     for (uint32_t row = 0; row < reader->end_row - reader->first_row; row += PANEL_ROWS)
         keep_write_panel(&job->kept, reader->first_row + row, codes, band + row / PANEL_ROWS * layout->panel_bytes);
     return put_panels(job->to, slice_offset(job->kept.tensor, job->kept.slice), reader, band, err);

@@ -58,19 +58,23 @@ bool torch_admit_global(const char *global, qerror *err) {
         "torch.device",
         "_codecs.encode",
     };
-    static const char *const builtins[] = {"set", "frozenset", "bytes", "bytearray", "complex", "getattr" /* for an enum */};
+    static const char *const builtins[] = {"set",       "frozenset", "bytes",
+                                           "bytearray", "complex",   "getattr" /* for an enum */};
     static const char *const quantizers[] = {"bitsandbytes.", "optimum.quanto.", "torch._utils._rebuild_q"};
 
     bool is_builtin = text_starts_with(global, "builtins.") || text_starts_with(global, "__builtin__.");
     bool is_narrow_integer = fnmatch("torch.int[1-7]", global, 0) == 0;
-    if (torch_element_type(global) || is_narrow_integer || text_starts_with(global, "torchao.") || is_among(global, admitted, COUNT_OF(admitted)) ||
+    if (torch_element_type(global) || is_narrow_integer || text_starts_with(global, "torchao.") ||
+        is_among(global, admitted, COUNT_OF(admitted)) ||
         (is_builtin && is_among(strchr(global, '.') + 1, builtins, COUNT_OF(builtins))))
         return true;
     for (size_t i = 0; i < COUNT_OF(quantizers); i++)
         if (text_starts_with(global, quantizers[i]))
-            return fail(err, "the pickle has quantized tensors as objects (%s), which qpack does not read; save the model as "
- "safetensors",
-                        global);
+            return fail(
+                err,
+                "the pickle has quantized tensors as objects (%s), which qpack does not read; save the model as "
+                "safetensors",
+                global);
     return fail(err,
                 "the pickle asks for %s, and qpack reads plain tensors alone; if you trust the file, load it in "
                 "PyTorch and save only its state dict",

@@ -10,10 +10,10 @@
 #define COMPILED_PREFIX "_orig_mod." /* which torch.compile() puts before every name */
 
 enum {
-    MAX_WRAPPERS = 4,            /* dicts round the state dict, and calls round a tensor */
+    MAX_WRAPPERS = 4, /* dicts round the state dict, and calls round a tensor */
     MAX_DESCRIPTION_DEPTH = 12,
     MAX_DESCRIPTION_VALUES = 256, /* values may be shared, so a short pickle can describe very many */
-    MAX_REPEATED_BYTES = 1 << 28 /* an expanded tensor repeats its storage, and could fill a disk from a few bytes */
+    MAX_REPEATED_BYTES = 1 << 28  /* an expanded tensor repeats its storage, and could fill a disk from a few bytes */
 };
 
 /* The arguments of the functions that rebuild a tensor. The first version ends before REQUIRES_GRAD. */
@@ -171,8 +171,8 @@ static cJSON *describe_call(entry_reader *reader, const char *path, const pickle
     if (as_subclass(call)) return describe_subclass(reader, path, as_subclass(call), depth);
     if (is_tensor(call)) return add_tensor(reader, path, call) ? must(cJSON_CreateNull()) : NULL;
     if (pickle_is_call(call, "torch.Size")) return describe(reader, path, pickle_item(call, 0), depth + 1);
-    return typed(last_name(call),
-                 call->state ? describe(reader, path, call->state, depth + 1) : describe_items(reader, path, call, depth));
+    return typed(last_name(call), call->state ? describe(reader, path, call->state, depth + 1)
+                                              : describe_items(reader, path, call, depth));
 }
 
 /* NULL on failure. */
@@ -196,8 +196,9 @@ static cJSON *describe(entry_reader *reader, const char *path, const pickle_valu
 }
 
 static bool is_described(const char *name, const pickle_value *value) {
-    return as_subclass(value) || (name && !is_tensor(value) &&
-                                  (text_ends_with(name, ".weight.quant_state") || text_ends_with(name, ".weight_format")));
+    return as_subclass(value) ||
+           (name && !is_tensor(value) &&
+            (text_ends_with(name, ".weight.quant_state") || text_ends_with(name, ".weight_format")));
 }
 
 static bool add_description(entry_reader *reader, const char *name, const pickle_value *value) {

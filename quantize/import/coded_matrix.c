@@ -59,7 +59,8 @@ static uint8_t *read_whole(const source_tensor *tensor, room *place, qerror *err
 }
 
 static bool refuse_damaged(const source_tensor *tensor, const char *content, qerror *err) {
-    return fail(err, "%s: the tensor %s holds %s; the checkpoint is damaged", tensor->file->path, tensor->name, content);
+    return fail(err, "%s: the tensor %s holds %s; the checkpoint is damaged", tensor->file->path, tensor->name,
+                content);
 }
 
 static float float_of_e8m0(uint8_t exponent) {
@@ -203,16 +204,19 @@ static size_t grid_index(grid_steps steps, size_t band, size_t group) {
 
 coded_group coded_group_at(const coded_matrix *matrix, uint32_t row, uint32_t group) {
     const coded_weight *weight = &matrix->weight;
-    size_t band = row / weight->band, first_weight = (size_t)row * weight->codes.columns + (size_t)group * weight->group;
+    size_t band = row / weight->band,
+           first_weight = (size_t)row * weight->codes.columns + (size_t)group * weight->group;
     int32_t middle = 1 << (weight->codes.bits - 1);
     coded_group found = {
-        .scale = matrix->scales[weight->run ? first_weight / weight->run : grid_index(weight->scale_steps, band, group)]};
+        .scale =
+            matrix->scales[weight->run ? first_weight / weight->run : grid_index(weight->scale_steps, band, group)]};
     if (weight->scale_divisor > 0) found.scale /= weight->scale_divisor;
     if (matrix->offsets) found.offset = matrix->offsets[grid_index(weight->offset_steps, band, group)];
     if (weight->offsets_are_shifts) found.offset = (float)middle * found.scale - found.offset;
     if (matrix->zeros) {
         size_t stride = unpacked_stride(&weight->zeros);
-        found.zero = matrix->zeros[weight->zeros_are_transposed ? group * stride + band : band * stride + group] - middle;
+        found.zero =
+            matrix->zeros[weight->zeros_are_transposed ? group * stride + band : band * stride + group] - middle;
     }
     return found;
 }

@@ -24,9 +24,9 @@ typedef struct coded_weight {
     input_kind inputs;
     bool lacks_shape; /* each of its rows is one group, and only the model can tell how many make up a true row */
 
-    uint32_t group;  /* the columns that share a scale; the last group may be short */
-    uint32_t band;   /* and the rows */
-    uint32_t run;    /* if not 0, a scale serves this many weights in a run, with no regard to where a row ends */
+    uint32_t group; /* the columns that share a scale; the last group may be short */
+    uint32_t band;  /* and the rows */
+    uint32_t run;   /* if not 0, a scale serves this many weights in a run, with no regard to where a row ends */
     const source_tensor *scales;
     grid_steps scale_steps;
     float scale_divisor; /* or 0 */

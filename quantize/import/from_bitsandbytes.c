@@ -106,8 +106,8 @@ static bool read_with_listed_state(importer *self, const cJSON *list) {
 /* Early releases could save the codes in the order of one GPU's tiles, and said so in a text. */
 static bool check_is_row_major(importer *self) {
     const source_tensor *format = take_part(self, ".weight_format");
-    const char *text = json_text(self->source->descriptions,
-                                 arena_format(&self->source->strings, "%s.weight_format", self->module));
+    const char *text =
+        json_text(self->source->descriptions, arena_format(&self->source->strings, "%s.weight_format", self->module));
     bool is_row_major = !text || strcmp(text, "row") == 0;
     return (!format || holds_only_zeros(self, format, &is_row_major)) &&
            (is_row_major || fail(self->err, "%s.weight_format names a tiled layout; expected rows", self->module));
@@ -137,7 +137,9 @@ bool import_bitsandbytes(importer *self) {
     double threshold = OUTLIER_THRESHOLD;
     if (!json_get_number(self->config, "llm_int8_threshold", 0, 1e30, &threshold, self->err))
         return fail_in(self->err, "%s", self->where);
-    input_kind inputs = threshold == OUTLIER_THRESHOLD ? INPUTS_INT8_OUTLIERS : threshold == 0 ? INPUTS_INT8 : INPUTS_FLOAT;
+    input_kind inputs = threshold == OUTLIER_THRESHOLD ? INPUTS_INT8_OUTLIERS
+                        : threshold == 0               ? INPUTS_INT8
+                                                       : INPUTS_FLOAT;
     for (const cJSON *entry = self->source->descriptions->child; entry; entry = entry->next)
         if (enter_module(self, entry->string, ".weight.quant_state") && !read_with_listed_state(self, entry))
             return false;

@@ -33,7 +33,8 @@ static bool says(const cJSON *object, const char *key, const char *text) {
 }
 
 static bool read_weight_settings(importer *self, const cJSON *weights, group_settings *out) {
-    *out = (group_settings){.bits = 8, .is_float = says(weights, "type", "float"),
+    *out = (group_settings){.bits = 8,
+                            .is_float = says(weights, "type", "float"),
                             .is_symmetric = !cJSON_IsFalse(json_member(weights, "symmetric"))};
     if (!check_setting(self, weights, "type", "int, float") ||
         !check_setting(self, weights, "strategy", "tensor, channel, group, block") ||
@@ -42,7 +43,8 @@ static bool read_weight_settings(importer *self, const cJSON *weights, group_set
         return false;
     if (!out->bits || out->bits > 8 || (out->is_float && out->bits != 8))
         return refuse_setting(self, "num_bits", json_member(weights, "num_bits"), "1 to 8, and 8 for floats");
-    out->band = json_member(weights, "strategy") ? !says(weights, "strategy", "tensor") : json_member(weights, "group_size") != NULL;
+    out->band = json_member(weights, "strategy") ? !says(weights, "strategy", "tensor")
+                                                 : json_member(weights, "group_size") != NULL;
     return get_block_setting(self, weights, "block_structure", &out->band, &out->group);
 }
 
@@ -63,8 +65,8 @@ static bool add_target(importer *self, const cJSON *name, group_settings setting
     if (text_starts_with(added.text, REGEX_PREFIX)) {
         int code;
         PCRE2_SIZE offset;
-        added.regex = pcre2_compile((PCRE2_SPTR)added.text + strlen(REGEX_PREFIX), PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED,
-                                    &code, &offset, NULL);
+        added.regex = pcre2_compile((PCRE2_SPTR)added.text + strlen(REGEX_PREFIX), PCRE2_ZERO_TERMINATED,
+                                    PCRE2_ANCHORED, &code, &offset, NULL);
         if (!added.regex) return refuse_setting(self, "targets", name, "a valid regular expression");
     }
     targets->items = must_reserve(targets->items, &targets->capacity, targets->count + 1, sizeof added);
@@ -75,7 +77,8 @@ static bool add_target(importer *self, const cJSON *name, group_settings setting
 static bool read_group(importer *self, const cJSON *group, target_list *targets) {
     const cJSON *weights = json_member(group, "weights"), *activations = json_member(group, "input_activations"), *name;
     if (!cJSON_IsObject(group)) return refuse_setting(self, "config_groups", group, "a scheme that is spelled out");
-    if ((activations && (!weights || inputs_of(activations) == INPUTS_FLOAT)) || json_member(group, "output_activations"))
+    if ((activations && (!weights || inputs_of(activations) == INPUTS_FLOAT)) ||
+        json_member(group, "output_activations"))
         self->source->omits_activations = true;
     if (!weights) return true;
     group_settings settings;
@@ -93,12 +96,14 @@ static bool matches(const target *candidate, const char *module, bool *is_match,
     int result = pcre2_match(candidate->regex, (PCRE2_SPTR)module, PCRE2_ZERO_TERMINATED, 0, 0, data, NULL);
     pcre2_match_data_free(data);
     *is_match = result >= 0;
-    return result >= PCRE2_ERROR_NOMATCH || fail(err, "the target \"%s\" takes too much work to match", candidate->text);
+    return result >= PCRE2_ERROR_NOMATCH ||
+           fail(err, "the target \"%s\" takes too much work to match", candidate->text);
 }
 
 /* As in the library: the module's name, else the first regular expression in the alphabet, else the module's class. */
 static bool find_settings(importer *self, const target_list *targets, const group_settings **settings) {
-    const char *module = self->module, *kind = strstr(module, "embed_tokens") || strstr(module, "wte") ? "Embedding" : "Linear";
+    const char *module = self->module,
+               *kind = strstr(module, "embed_tokens") || strstr(module, "wte") ? "Embedding" : "Linear";
     const target *by_name = NULL, *by_regex = NULL, *by_class = NULL;
     for (size_t i = 0; i < targets->count; i++) {
         const target *candidate = &targets->items[i];
@@ -131,7 +136,8 @@ static bool read_packed_codes(importer *self, const group_settings *settings, co
         if (!source_read(shape, i * size, &sides[i], size, self->err)) return false;
     }
     return weight_set_shape(self, weight, sides[0], sides[1]) &&
-           check_shape(self, weight->codes.tensor, (tensor_shape){2, {sides[0], DIV_UP(sides[1] * settings->bits, 32)}, 0});
+           check_shape(self, weight->codes.tensor,
+                       (tensor_shape){2, {sides[0], DIV_UP(sides[1] * settings->bits, 32)}, 0});
 }
 
 static bool read_byte_codes(importer *self, const group_settings *settings, coded_weight *weight) {

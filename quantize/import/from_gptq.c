@@ -44,7 +44,8 @@ static bool read_gptq_module(importer *self, const void *context) {
     if (own.varies) infer_settings(self, words, columns, &own);
     weight.codes.bits = own.bits;
     if (!check_shape(self, codes, (tensor_shape){2, {DIV_UP(columns * own.bits, 32), rows}, 0}) ||
-        !weight_set_transposed_scales(self, &weight, ".scales", own.group) || !need_part(self, ".qzeros", "I32", &zeros))
+        !weight_set_transposed_scales(self, &weight, ".scales", own.group) ||
+        !need_part(self, ".qzeros", "I32", &zeros))
         return false;
     weight.zeros = (packed_codes){zeros, PACKED_ROWS, own.bits, coded_groups(&weight), weight.codes.rows};
     return check_shape(self, zeros, (tensor_shape){2, {coded_groups(&weight), DIV_UP(rows * own.bits, 32)}, 0}) &&

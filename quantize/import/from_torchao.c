@@ -42,7 +42,8 @@ static void set_inputs(importer *self, subclass *tensor, input_kind symmetric) {
     const char *granularity = json_text(json_member(rounding, "granularity"), "_type");
     const cJSON *mapping = json_member(json_member(rounding, "mapping_type"), "_data");
     const cJSON *kind = cJSON_IsArray(mapping) ? mapping->child : mapping; /* a pickle has its number */
-    bool is_symmetric = !kind || (cJSON_IsString(kind) ? strcmp(kind->valuestring, "SYMMETRIC") == 0 : kind->valueint == 1);
+    bool is_symmetric =
+        !kind || (cJSON_IsString(kind) ? strcmp(kind->valuestring, "SYMMETRIC") == 0 : kind->valueint == 1);
     bool is_static = take_part(self, ending_of(self, "act_quant_scale"));
     take_part(self, ending_of(self, "act_quant_zero_point"));
     if (granularity && strcmp(granularity, "PerRow") == 0 && is_symmetric && !is_static)
@@ -120,7 +121,8 @@ static bool is_class(const cJSON *description, const char *name) {
 static bool read_affine(importer *self, subclass *tensor) {
     const cJSON *inner = json_member(tensor->attributes, "tensor_impl");
     const source_tensor *codes;
-    if (cJSON_IsTrue(json_member(json_member(inner, "_data"), "transposed"))) return refuse_subclass(self, "is transposed");
+    if (cJSON_IsTrue(json_member(json_member(inner, "_data"), "transposed")))
+        return refuse_subclass(self, "is transposed");
     if (is_class(inner, "TensorCoreTiledAQTTensorImpl"))
         return read_tiles(self, tensor, "tensor_impl.packed_weight", "tensor_impl.scale_and_zero");
     if (!is_class(inner, "PlainAQTTensorImpl"))
@@ -148,8 +150,12 @@ static bool read_subclass(importer *self, const cJSON *description) {
         const char *name;
         bool (*read)(importer *self, subclass *tensor);
     } classes[] = {
-        {"Int8Tensor", read_int8},     {"Int4Tensor", read_int4},  {"Int4TilePackedTo4dTensor", read_tiled_int4},
-        {"Float8Tensor", read_float8}, {"IntxUnpackedToInt8Tensor", read_intx}, {"AffineQuantizedTensor", read_affine},
+        {"Int8Tensor", read_int8},
+        {"Int4Tensor", read_int4},
+        {"Int4TilePackedTo4dTensor", read_tiled_int4},
+        {"Float8Tensor", read_float8},
+        {"IntxUnpackedToInt8Tensor", read_intx},
+        {"AffineQuantizedTensor", read_affine},
     };
     subclass tensor = {json_member(description, "_data"), .weight = {"torchao", .kind = CODES_UNIFORM}};
     self->where = arena_format(&self->source->strings, "the tensor %s", description->string);
@@ -160,7 +166,8 @@ static bool read_subclass(importer *self, const cJSON *description) {
             return get_block_setting(self, tensor.attributes, "block_size", &tensor.band, &tensor.group) &&
                    check_listed_parts(self, description) && classes[i].read(self, &tensor) &&
                    weight_hand_in(self, &tensor.weight);
-    return fail(self->err, "%s is torchao's %s, which is not implemented", self->where, json_text(description, "_type"));
+    return fail(self->err, "%s is torchao's %s, which is not implemented", self->where,
+                json_text(description, "_type"));
 }
 
 bool import_torchao(importer *self) {

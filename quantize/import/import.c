@@ -66,12 +66,14 @@ static bool import_weights(importer *self) {
 }
 
 static bool looks_quantized(const source_tensor *tensor) {
-    static const char *const endings[] = {".qweight", ".qzeros", ".weight_packed", ".weight_scale", ".weight_zero_point",
-                                          "_scale_inv", ".SCB",  ".absmax",        "_qdata",        "._data"};
+    static const char *const endings[] = {
+        ".qweight",   ".qzeros", ".weight_packed", ".weight_scale", ".weight_zero_point",
+        "_scale_inv", ".SCB",    ".absmax",        "_qdata",        "._data"};
     for (size_t i = 0; i < COUNT_OF(endings); i++)
         if (text_ends_with(tensor->name, endings[i])) return true;
     bool is_weight = text_ends_with(tensor->name, ".weight") || text_starts_with(tensor->type->name, "F8_");
-    return strstr(tensor->name, ".weight.quant_state") || (is_weight && tensor->shape.rank >= 2 && tensor->type->bytes == 1);
+    return strstr(tensor->name, ".weight.quant_state") ||
+           (is_weight && tensor->shape.rank >= 2 && tensor->type->bytes == 1);
 }
 
 static bool check_all_is_explained(const importer *self) {
@@ -82,7 +84,8 @@ static bool check_all_is_explained(const importer *self) {
         has_weights |= self->made[i].coded != NULL;
         if (self->is_part[i] || !looks_quantized(tensor)) continue;
         if (source->quantized_by)
-            return fail(self->err, "the tensor %s (%s) looks quantized, but belongs to no weight that qpack reads as %s",
+            return fail(self->err,
+                        "the tensor %s (%s) looks quantized, but belongs to no weight that qpack reads as %s",
                         tensor->name, tensor->type->name, source->quantized_by);
         return fail(self->err,
                     "the tensor %s (%s) looks quantized, but no config.json has a quantization_config that says how; "

@@ -63,8 +63,8 @@ static bool are_matrix_sides(uint64_t rows, uint64_t columns) {
 
 bool check_is_matrix(importer *self, const source_tensor *part) {
     return (part->shape.rank == 2 && are_matrix_sides(part->shape.sides[0], part->shape.sides[1])) ||
-           fail(self->err, "the tensor %s has the shape %s; of quantized tensors, qpack reads matrices alone", part->name,
-                text_of_shape(&part->shape).text);
+           fail(self->err, "the tensor %s has the shape %s; of quantized tensors, qpack reads matrices alone",
+                part->name, text_of_shape(&part->shape).text);
 }
 
 bool holds_only_zeros(importer *self, const source_tensor *part, bool *only_zeros) {
@@ -132,7 +132,8 @@ bool weight_set_byte_zeros(importer *self, coded_weight *weight, const char *end
     if (is_symmetric) return true;
     if (weight->kind != CODES_UNIFORM)
         return fail(self->err, "the tensor %s gives float codes a zero point, which is not implemented", zeros->name);
-    weight->zeros = (packed_codes){zeros, PACKED_SIGNED_BYTES, weight->codes.bits, band_count(weight), coded_groups(weight)};
+    weight->zeros =
+        (packed_codes){zeros, PACKED_SIGNED_BYTES, weight->codes.bits, band_count(weight), coded_groups(weight)};
     return check_type(self, zeros, "I8") && check_grid(self, weight, zeros);
 }
 
@@ -200,7 +201,8 @@ bool get_block_setting(importer *self, const cJSON *object, const char *key, uin
     const cJSON *list = json_member(object, key);
     tensor_shape block;
     if (!list) return true;
-    if (!shape_from_json(list, &block, self->err) || block.rank != 2 || !are_matrix_sides(block.sides[0], block.sides[1]))
+    if (!shape_from_json(list, &block, self->err) || block.rank != 2 ||
+        !are_matrix_sides(block.sides[0], block.sides[1]))
         return refuse_setting(self, key, list, "the two sides of a block");
     *rows = (uint32_t)block.sides[0];
     *columns = (uint32_t)block.sides[1];
@@ -208,11 +210,13 @@ bool get_block_setting(importer *self, const cJSON *object, const char *key, uin
 }
 
 void drop_activation_scales(importer *self) {
-    static const char *const endings[] = {
-        ".input_scale", ".input_zero_point", ".output_scale", ".output_zero_point", ".activation_scale", ".kv_scale",
-        ".q_scale",     ".q_zero_point",     ".k_scale",      ".k_zero_point",      ".v_scale",          ".v_zero_point"};
+    static const char *const endings[] = {".input_scale",       ".input_zero_point", ".output_scale",
+                                          ".output_zero_point", ".activation_scale", ".kv_scale",
+                                          ".q_scale",           ".q_zero_point",     ".k_scale",
+                                          ".k_zero_point",      ".v_scale",          ".v_zero_point"};
     const source_list *tensors = &self->source->tensors;
     for (size_t i = 0; i < tensors->count; i++)
         for (size_t e = 0; e < COUNT_OF(endings); e++)
-            if (text_ends_with(tensors->items[i].name, endings[e])) self->is_part[i] = self->source->omits_activations = true;
+            if (text_ends_with(tensors->items[i].name, endings[e]))
+                self->is_part[i] = self->source->omits_activations = true;
 }

@@ -64,7 +64,8 @@ void keep_write_prefix(const kept_slice *kept) {
     const coded_matrix *source = kept->source;
     const matrix_layout *layout = &kept->tensor->layout;
     if (layout->encoding.codes == CODES_TABLE) memcpy(kept->prefix, source->levels, sizeof(float[TABLE_ENTRIES]));
-    if (layout->encoding.reordered) write_order(source, (uint32_t *)(void *)(kept->prefix + column_scale_offset(layout)));
+    if (layout->encoding.reordered)
+        write_order(source, (uint32_t *)(void *)(kept->prefix + column_scale_offset(layout)));
     if (layout->encoding.scales != SCALES_NESTED) return;
     size_t runs = DIV_UP((size_t)layout->rows * layout->groups, NESTED_RUN);
     uint8_t *nested = memcpy(kept->prefix + layout->nested_offset, &source->nested, sizeof source->nested);
@@ -80,8 +81,8 @@ static uint64_t scale_entry(const coded_matrix *source, const matrix_layout *lay
     case SCALES_BF16:
     case SCALES_BF16_OFFSET: return bf16_of_float(found.scale) | (uint32_t)bf16_of_float(found.offset) << 16;
     default:
-        return bits_of_float(found.scale) |
-               (uint64_t)bits_of_float(found.offset - (float)found.zero * found.scale) << 32;
+        return bits_of_float(found.scale) | (uint64_t)bits_of_float(found.offset - (float)found.zero * found.scale)
+                                                << 32;
     }
 }
 

@@ -20,5 +20,6 @@ typedef struct {
 
 void keep_write_prefix(const kept_slice *kept);
 
-/* Fills a zeroed panel, once the prefix is written. `scratch` has room for a panel's rows of codes, and zeroed padding. */
+/* Fills a zeroed panel, once the prefix is written. `scratch` has room for a panel's rows of codes, and zeroed padding.
+ */
 void keep_write_panel(const kept_slice *kept, uint32_t first_row, uint8_t *scratch, uint8_t *panel);

@@ -1,0 +1,166 @@
+"""Checkpoints that other libraries quantized decode to those libraries' values, and run."""
+
+import copy
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import quantized_checkpoints as write
+import torch
+import transformers
+from qm_reader import Model
+from torchao import quantization as ao
+from transformers.pytorch_utils import Conv1D
+
+TOKENS = list(range(3, 90, 4))
+SIZES = {"vocab_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4, "initializer_range": 0.06}
+LLAMA = SIZES | {"hidden_size": 128, "intermediate_size": 320, "num_key_value_heads": 2}
+NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+CONFIGS = {
+    "llama": transformers.LlamaConfig(**LLAMA),
+    "tied": transformers.LlamaConfig(**LLAMA, tie_word_embeddings=True),
+    "narrow": transformers.LlamaConfig(**LLAMA | {"hidden_size": 96, "intermediate_size": 160}),
+    "fused": transformers.Phi3Config(**LLAMA | {"intermediate_size": 256}, **NO_SPECIAL_TOKENS),
+    "conv1d": transformers.GPT2Config(**SIZES, hidden_size=128, **NO_SPECIAL_TOKENS),
+}
+
+# A value that takes an offset, or SCB / 127, is rounded to float32 in other steps than the library's.
+ROUNDED = 2.0**-22
+
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+NESTED = NF4 | {"bnb_4bit_use_double_quant": True}
+PER_TOKEN = {"strategy": "token", "dynamic": True}
+W4 = {"num_bits": 4, "group_size": 64}
+W8 = {"strategy": "channel"}
+FLOAT = {"type": "float"}
+
+
+def case(name, writer, stored, family="llama", dtype=torch.bfloat16, tolerance=0, **options):
+    """`stored` is the kind of scales, then any of "reordered" and the kind of inputs."""
+    return pytest.param(partial(writer, **options), stored, family, dtype, tolerance, id=name)
+
+
+def ct_case(name, stored, weights, inputs=None, **options):
+    groups = [{"weights": weights, "input_activations": inputs}]
+    return case(f"ct-{name}", write.compressed_tensors, stored, groups=groups, **options)
+
+
+def ao_cases(name, writer, stored, **options):
+    return [
+        case(f"torchao-{name}-{kind}", writer, stored, pickled=kind == "pickled", **options)
+        for kind in ("safetensors", "pickled")
+    ]
+
+
+def ao_config_cases(name, stored, config, **options):
+    return ao_cases(name, write.torchao, stored, dtype=torch.float32, config=config, **options)
+
+
+CASES = [
+    case("gptq-4", write.gptq, "f24+zero"),
+    case("gptq-4-act-order", write.gptq, "f24+zero reordered", act_order=True, group=128),
+    case("gptq-2-v2", write.gptq, "f24+zero", bits=2, group=32, layout="gptq_v2"),
+    case("gptq-3", write.gptq, "f24+zero reordered", bits=3, act_order=True),
+    case("gptq-8-rows", write.gptq, "f24+zero", bits=8, group=-1),
+    case("gptq-conv1d", write.gptq, "f24+zero reordered", "conv1d", act_order=True),
+    case("gptq-fused", write.gptq, "f24+zero reordered", "fused", act_order=True),
+    case("awq", write.awq, "f24+zero"),
+    case("bnb-nf4", write.bitsandbytes, "f32", **NF4),
+    case("bnb-fp4-as-bf16", write.bitsandbytes, "f32", load_in_4bit=True, bnb_4bit_quant_storage="bfloat16"),
+    case("bnb-nested", write.bitsandbytes, "nested", **NESTED),
+    case("bnb-nested-fused", write.bitsandbytes, "nested", "fused", **NESTED),
+    case("bnb-blocks-across-rows", write.bitsandbytes, "f32", "narrow", **NESTED),
+    case("bnb-conv1d", write.bitsandbytes, "nested", "conv1d", **NESTED),
+    case("bnb-int8", write.bitsandbytes, "f32 int8-outliers", tolerance=ROUNDED, load_in_8bit=True),
+    case("bnb-listed-state", write.baichuan_4bit, "nested"),
+    ct_case("w4a16", "bf16", W4),
+    ct_case("w4a16-asymmetric", "f24+zero", W4 | {"symmetric": False}, dtype=torch.float16),
+    ct_case(
+        "w3a16-asymmetric",
+        "f32+offset",
+        W4 | {"num_bits": 3, "symmetric": False},
+        dtype=torch.float32,
+        tolerance=ROUNDED,
+    ),
+    ct_case("w8a8", "bf16 int8", W8, PER_TOKEN),
+    ct_case("w8a8-static", "bf16", {"strategy": "tensor"}, {"strategy": "tensor"}),
+    ct_case("fp8-dynamic", "bf16 float8", W8 | FLOAT, PER_TOKEN | FLOAT),
+    ct_case("fp8-short-blocks", "bf16", FLOAT | {"strategy": "block", "block_structure": [128, 128]}),
+    case(
+        "ct-mixed",
+        write.compressed_tensors,
+        "bf16",
+        groups=[{"weights": W4}, {"targets": ["re:.*down"], "weights": W8}],
+    ),
+    case("quanto-qint4", write.quanto, "f32+offset", tolerance=ROUNDED, weights="qint4"),
+    case("quanto-qint2", write.quanto, "f32+offset", "narrow", tolerance=ROUNDED, weights="qint2"),
+    case("quanto-qint8-tied", write.quanto, "bf16", "tied", weights="qint8", exclude=None),
+    case("quanto-qfloat8", write.quanto, "bf16", weights="qfloat8"),
+    case("fp8", write.fp8, "f32"),
+    case("fp8-e8m0", write.fp8, "bf16", block=(32, 64), scale_fmt="ue8m0"),
+    *ao_config_cases("int8wo", "f32", ao.Int8WeightOnlyConfig()),
+    *ao_config_cases("int8dq", "f32 int8", ao.Int8DynamicActivationInt8WeightConfig()),
+    *ao_config_cases("float8wo", "f32", ao.Float8WeightOnlyConfig()),
+    *ao_config_cases("intx", "f32", ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))[1:],
+    *ao_cases("int4wo", write.torchao_int4, "bf16+offset", tiled=False),
+    *ao_cases("int4wo-tiled", write.torchao_int4, "bf16+offset", tiled=True),
+]
+
+
+def random_model(family, dtype):
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(CONFIGS[family]), dtype=dtype).eval()
+
+
+def with_weights(model, decoded):
+    model = model.float()
+    for name, values in decoded.items():
+        module = model.get_submodule(name.removesuffix(".weight"))
+        module.weight = torch.nn.Parameter((values.T if isinstance(module, Conv1D) else values).detach())
+    return model
+
+
+def mean_kl(expected, logits):
+    expected, got = expected.log_softmax(-1), torch.from_numpy(logits).log_softmax(-1)
+    return (expected.exp() * (expected - got)).sum(-1).mean()
+
+
+def describe(matrix):
+    inputs = [] if matrix["inputs"] == "float" else [matrix["inputs"]]
+    return " ".join([matrix["scales"], *["reordered"] * matrix["reordered"], *inputs])
+
+
+@pytest.mark.parametrize(("writer", "stored", "family", "dtype", "tolerance"), CASES)
+def test_a_checkpoint_decodes_to_its_librarys_values_and_runs(
+    programs, tmp_path, writer, stored, family, dtype, tolerance
+):
+    folder, out = tmp_path / "in", tmp_path / "out.qm"
+    decoded = writer(random_model(family, dtype), folder)
+    report = programs.json("qpack", folder, out)
+    kept = {tensor["name"]: tensor for tensor in report["tensors"] if tensor["scheme"] != "none"}
+    assert len(kept) >= 4 and kept.keys() == decoded.keys()
+
+    expected, packed = with_weights(random_model(family, dtype), decoded), Model(out)
+    for name, tensor in kept.items():
+        assert tensor["scheme"].startswith("kept:") and describe(tensor["matrix"]) == stored
+        values = expected.get_parameter(name).detach().numpy()
+        np.testing.assert_allclose(
+            packed.tensors[name], values, rtol=0, atol=tolerance * abs(values).max(), err_msg=name
+        )
+
+    with torch.no_grad():
+        logits = expected(torch.tensor([TOKENS])).logits[0]
+    assert mean_kl(logits, programs.logits(out, TOKENS)) < 0.002
+    assert mean_kl(logits, programs.logits(out, TOKENS, "--step")) < 0.002
+
+    programs.pack(folder, tmp_path / "again.qm", json.loads(programs.run("qinfo", out, "--map")))
+    assert (tmp_path / "again.qm").read_bytes() == out.read_bytes()
+
+    # What a rule requantizes is the library's values too.
+    programs.pack(folder, out, {name: "bf16" for name in kept})
+    recast = Model(out)
+    for name in kept:
+        np.testing.assert_allclose(
+            recast.tensors[name], packed.tensors[name], rtol=2.0**-8, atol=tolerance, err_msg=name
+        )
