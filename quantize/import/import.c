@@ -36,7 +36,7 @@ static const char *method_of(const importer *self) {
     if (self->config) return NULL;
     for (const cJSON *entry = self->source->descriptions->child; entry; entry = entry->next)
         if (json_member(entry, "_type")) return "torchao";
-    if (has_tensor_like(self->source, ".weight._data")) return "quanto";
+    if (has_tensor_like(self->source, ".weight._")) return "quanto";
     for (size_t i = 0; i < COUNT_OF(libraries); i++)
         if (libraries[i].own_file && checkpoint_file(self->source, libraries[i].own_file) &&
             has_tensor_like(self->source, ".qweight"))

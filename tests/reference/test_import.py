@@ -59,7 +59,7 @@ def ao_config_cases(name, stored, config, **options):
 
 CASES = [
     case("gptq-4", write.gptq, "f24+zero"),
-    case("gptq-4-act-order", write.gptq, "f24+zero reordered", act_order=True, group=128),
+    case("gptq-4-act-order", write.gptq, "f24+zero reordered", "narrow", act_order=True),
     case("gptq-2-v2", write.gptq, "f24+zero", bits=2, group=32, layout="gptq_v2"),
     case("gptq-3", write.gptq, "f24+zero reordered", bits=3, act_order=True),
     case("gptq-8-rows", write.gptq, "f24+zero", bits=8, group=-1),
@@ -102,7 +102,7 @@ CASES = [
     *ao_config_cases("int8wo", "f32", ao.Int8WeightOnlyConfig()),
     *ao_config_cases("int8dq", "f32 int8", ao.Int8DynamicActivationInt8WeightConfig()),
     *ao_config_cases("float8wo", "f32", ao.Float8WeightOnlyConfig()),
-    *ao_config_cases("intx", "f32", ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))[1:],
+    *ao_config_cases("intx", "f32", ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))),
     *ao_cases("int4wo", write.torchao_int4, "bf16+offset", tiled=False),
     *ao_cases("int4wo-tiled", write.torchao_int4, "bf16+offset", tiled=True),
 ]

@@ -74,7 +74,6 @@ TEST(a_config_that_contradicts_the_tensors_or_asks_too_much_is_named) {
         {TINY_LLAMA, "rope_scaling", "{\"type\": \"xpos\", \"factor\": 2}", "\"xpos\" is not implemented"},
         {TINY_LLAMA, "rope_scaling", "{\"rope_type\": \"llama3\", \"factor\": 2}", "low_freq_factor"},
         {TINY_LLAMA, "partial_rotary_factor", "0.5", "partial_rotary_factor"},
-        {TINY_LLAMA, "quantization_config", "{\"quant_method\": \"gptq\"}", "already quantized (gptq)"},
         {TINY_LLAMA, "eos_token_id", "\"</s>\"", "eos_token_id"},
         {TINY_TIED_LLAMA, "tie_word_embeddings", "false", "lm_head.weight is missing"},
         {TINY_GPT2, "scale_attn_by_inverse_layer_idx", "true", "scale_attn_by_inverse_layer_idx"},
@@ -89,7 +88,7 @@ TEST(a_config_that_contradicts_the_tensors_or_asks_too_much_is_named) {
 TEST(quantized_tensors_give_a_checkpoint_away) {
     tiny_model *tiny = tiny_model_make(TINY_LLAMA);
     tiny_model_find(tiny, UP_PROJ)->type = "I8";
-    expect_refusal(save(tiny, 1), "already quantized (it has " UP_PROJ " as I8)");
+    expect_refusal(save(tiny, 1), UP_PROJ " (I8) looks quantized");
 }
 
 TEST(a_tokenizer_piece_that_is_not_implemented_is_named) {

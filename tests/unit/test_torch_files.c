@@ -39,7 +39,6 @@ TEST(what_is_refused_is_named) {
         {RECORDED "refused.command.pt", "asks for posix.system"},
         {RECORDED "refused.module.pt", "asks for torch.nn.modules.linear.Linear"},
         {RECORDED "refused.namespace.pt", "asks for argparse.Namespace"},
-        {RECORDED "refused.torchao.pt", "already quantized (it has torchao."},
         {RECORDED "refused.conjugated.pt", "tensor a: it is marked as negated or conjugated"},
         {RECORDED "refused.expanded.pt", "tensor a: it repeats its storage"},
         {RECORDED "refused.list.pt", "no dict of tensors"},

@@ -76,8 +76,6 @@ def record_refused():
     one = {"a": torch.ones(1)}
     linear = torch.nn.Linear(2, 2, bias=False)
     torch.save(linear, HERE / "refused.module.pt")
-    quantize_(linear, Int8WeightOnlyConfig())
-    torch.save(linear.state_dict(), HERE / "refused.torchao.pt")
     torch.save({**one, "b": Command()}, HERE / "refused.command.pt", _use_new_zipfile_serialization=False)
     torch.save({"model": one, "args": argparse.Namespace()}, HERE / "refused.namespace.pt", pickle_protocol=4)
     torch.save({"a": torch.ones(1, dtype=torch.complex64).conj()}, HERE / "refused.conjugated.pt")
@@ -120,8 +118,16 @@ def record_llama():
     torch.save({"model": compiled, "model_args": model_args, "loss": torch.tensor(1.0)}, HERE / "llama.stories.pt")
 
 
+def record_torchao():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 2, bias=False))
+    quantize_(model, Int8WeightOnlyConfig())
+    torch.save(model.state_dict(), HERE / "torchao.pt")
+    save_twin({"0.weight": model[0].weight.dequantize()}, "torchao.safetensors")
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     record_formats()
     record_refused()
     record_llama()
+    record_torchao()
