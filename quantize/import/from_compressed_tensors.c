@@ -129,8 +129,8 @@ static bool read_packed_codes(importer *self, const group_settings *settings, co
     if (settings->is_float) return fail(self->err, "%s has packed floats, which are not implemented", self->module);
     bool is_narrow = peek_part(self, ".weight_shape") && peek_part(self, ".weight_shape")->type == dtype_named("I32");
     if (!need_part(self, ".weight_packed", "I32", &weight->codes.tensor) ||
-        !check_is_matrix(self, weight->codes.tensor) || !need_part(self, ".weight_shape", is_narrow ? "I32" : "I64", &shape) ||
-        !check_elements(self, shape, 2))
+        !check_is_matrix(self, weight->codes.tensor) ||
+        !need_part(self, ".weight_shape", is_narrow ? "I32" : "I64", &shape) || !check_elements(self, shape, 2))
         return false;
     for (size_t i = 0, size = shape->type->bytes; i < COUNT_OF(sides); i++) {
         sides[i] = 0;

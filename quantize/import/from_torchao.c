@@ -46,7 +46,8 @@ static void set_inputs(importer *self, subclass *tensor, input_kind symmetric) {
         !kind || (cJSON_IsString(kind) ? strcmp(kind->valuestring, "SYMMETRIC") == 0 : kind->valueint == 1);
     bool is_static = take_part(self, ending_of(self, "act_quant_scale"));
     take_part(self, ending_of(self, "act_quant_zero_point"));
-    if (granularity && strcmp(granularity, "PerRow") == 0 && is_symmetric && !is_static)
+    if (granularity && strcmp(granularity, "PerRow") == 0 && is_symmetric && !is_static &&
+        !cJSON_IsTrue(json_member(rounding, "reduce_range")))
         tensor->weight.inputs = symmetric;
     else if (rounding)
         self->source->omits_activations = true;

@@ -3,12 +3,14 @@
 import copy
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import quantized_checkpoints as write
 import torch
 import transformers
+from checkpoints import llama_config, tensor_shapes
 from qm_reader import Model
 from torchao import quantization as ao
 from transformers.pytorch_utils import Conv1D
@@ -164,3 +166,58 @@ def test_a_checkpoint_decodes_to_its_librarys_values_and_runs(
         np.testing.assert_allclose(
             recast.tensors[name], packed.tensors[name], rtol=2.0**-8, atol=tolerance, err_msg=name
         )
+
+
+def bare_modules(config, shapes):
+    """The layers of a checkpoint under their saved names, which transformers would fuse or does not know."""
+    torch.manual_seed(0)
+    root = torch.nn.Module()
+    root.config = SimpleNamespace(to_json_string=lambda: json.dumps(config))
+    for name, shape in shapes.items():
+        *path, last = name.removesuffix(".weight").split(".")
+        parent = root
+        for step in path:
+            if not hasattr(parent, step):
+                parent.add_module(step, torch.nn.Module())
+            parent = getattr(parent, step)
+        is_linear = last.endswith(("_proj", "W_pack"))
+        parent.add_module(last, torch.nn.Linear(*shape[::-1], bias=False) if is_linear else torch.nn.Module())
+        getattr(parent, last).weight = torch.nn.Parameter(0.1 * torch.randn(shape) + (len(shape) == 1))
+    return root
+
+
+def experts():
+    config = llama_config(128, 64, 1, 4, 2, 96, False, 64, 1e4)
+    config |= {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 192}
+    return config, tensor_shapes(config)
+
+
+def baichuan():
+    config = llama_config(128, 192, 1, 4, 4, 96, False, 64, 1e4) | {"model_type": "baichuan"}
+    shapes = {
+        name: shape
+        for name, shape in tensor_shapes(config).items()
+        if name[-13:-7] not in ("q_proj", "k_proj", "v_proj")
+    }
+    return config, shapes | {"model.layers.0.self_attn.W_pack.weight": (3 * 128, 128)}
+
+
+@pytest.mark.parametrize(
+    ("family", "writer"),
+    [
+        (experts, partial(write.gptq, act_order=True)),
+        (experts, partial(write.quanto, weights="qint4")),
+        (experts, write.fp8),
+        (baichuan, write.baichuan_4bit),
+    ],
+)
+def test_other_families_run_as_their_decoded_floats_do(programs, tmp_path, family, writer):
+    decoded = writer(bare_modules(*family()), tmp_path / "in")
+    floats = bare_modules(*family())
+    write.save_config(floats, tmp_path / "floats", None)
+    write.save_state(tmp_path / "floats", floats.state_dict() | decoded)
+    for name in ("in", "floats"):
+        programs.pack(tmp_path / name, tmp_path / f"{name}.qm", {})
+    expected = torch.from_numpy(programs.logits(tmp_path / "floats.qm", TOKENS))
+    assert mean_kl(expected, programs.logits(tmp_path / "in.qm", TOKENS)) < 0.002
+    assert mean_kl(expected, programs.logits(tmp_path / "in.qm", TOKENS, "--step")) < 0.002

@@ -76,15 +76,20 @@ static const struct {
     const char *quantization, *quanto_map;
     part parts[4];
 } modules[] = {
-    {GPTQ ", \"desc_act\": true}",
-     .parts = {{"qweight", "I32", 4, 8, 1}, {"scales", "F16", 1, 8, 1}, {"qzeros", "I32", 1, 1, 1}, {"g_idx", "I32", 32, 0, 0}}},
+    {GPTQ ", \"desc_act\": true}", .parts = {{"qweight", "I32", 4, 8, 1},
+                                             {"scales", "F16", 1, 8, 1},
+                                             {"qzeros", "I32", 1, 1, 1},
+                                             {"g_idx", "I32", 32, 0, 0}}},
     {"{\"quant_method\": \"awq\", \"group_size\": 32}",
      .parts = {{"qweight", "I32", 64, 1, 1}, {"scales", "F16", 2, 8, 1}, {"qzeros", "I32", 2, 1, 1}}},
     {BNB, .parts = {{"weight", "I8", 8, 32, 1}, {"SCB", "F32", 8, 0, 1}}},
     {FP8, .parts = {{"weight", "F8_E4M3", 40, 40, 1}, {"weight_scale_inv", "F32", 2, 2, 1}}},
-    {CT("\"num_bits\": 4, \"group_size\": 32, \"symmetric\": false"),
-     .parts = {{"weight_packed", "I32", 64, 8, 1}, {"weight_scale", "BF16", 64, 2, 1}, {"weight_zero_point", "I32", 8, 2, 1}, {"weight_shape", "I64", 2, 0, 64}}},
-    {NULL, "{\"fc\": {\"weights\": \"qint4\", \"activations\": \"none\"}}",
+    {CT("\"num_bits\": 4, \"group_size\": 32, \"symmetric\": false"), .parts = {{"weight_packed", "I32", 64, 8, 1},
+                                                                                {"weight_scale", "BF16", 64, 2, 1},
+                                                                                {"weight_zero_point", "I32", 8, 2, 1},
+                                                                                {"weight_shape", "I64", 2, 0, 64}}},
+    {NULL,
+     "{\"fc\": {\"weights\": \"qint4\", \"activations\": \"none\"}}",
      {{"weight._data._data", "U8", 4, 40, 1}, {"weight._scale", "F32", 8, 1, 1}, {"weight._shift", "F32", 8, 1, 1}}},
 };
 
@@ -111,7 +116,8 @@ TEST(a_part_that_is_missing_or_wrong_is_named) {
         qerror err;
         assert_ok(pack_with_rules(save_module(which, 0, SOUND), "{}", scratch_path("sound.qm"), &err));
         expect_refusal(save_module(which, 0, UNEXPLAINED), "{}",
-                       modules[which].quanto_map ? "quantization_map.json is missing" : "looks quantized, but no config");
+                       modules[which].quanto_map ? "quantization_map.json is missing"
+                                                 : "looks quantized, but no config");
         expect_refusal(save_module(which, 0, MISSING), "{}", "fc.");
         for (size_t i = 1; i < COUNT_OF(modules->parts) && modules[which].parts[i].name; i++) {
             const part *flawed = &modules[which].parts[i];
@@ -119,7 +125,8 @@ TEST(a_part_that_is_missing_or_wrong_is_named) {
             expect_refusal(save_module(which, i, MISSING), "{}", missing);
             expect_refusal(save_module(which, i, MISSHAPEN), "{}", "its quantization implies");
             expect_refusal(save_module(which, i, MISTYPED), "{}", "is U16; expected");
-            if (dtype_named(flawed->type)->is_float) expect_refusal(save_module(which, i, NOT_A_NUMBER), "{}", "holds a NaN");
+            if (dtype_named(flawed->type)->is_float)
+                expect_refusal(save_module(which, i, NOT_A_NUMBER), "{}", "holds a NaN");
             free(missing);
         }
     }
@@ -133,16 +140,18 @@ static const char *save_parts(const char *quantization, part codes, part scales)
 }
 
 TEST(codes_that_mean_nothing_are_refused) {
-    expect_refusal(save_parts(FP8, (part){"weight", "F8_E4M3", 8, 8, 255}, (part){"weight_scale_inv", "F32", 1, 1, 1}), "{}",
-                   "fc.weight holds a NaN");
-    expect_refusal(save_parts(CT("\"num_bits\": 4"), (part){"weight", "I8", 8, 8, -9}, (part){"weight_scale", "F32", 1, 0, 1}),
-                   "{}", "fc.weight holds a code with more bits");
+    expect_refusal(save_parts(FP8, (part){"weight", "F8_E4M3", 8, 8, 255}, (part){"weight_scale_inv", "F32", 1, 1, 1}),
+                   "{}", "fc.weight holds a NaN");
+    expect_refusal(
+        save_parts(CT("\"num_bits\": 4"), (part){"weight", "I8", 8, 8, -9}, (part){"weight_scale", "F32", 1, 0, 1}),
+        "{}", "fc.weight holds a code with more bits");
     expect_refusal(save_parts(BNB, (part){"weight", "U8", 32, 1, 1}, (part){"weight.absmax", "F32", 1, 0, 1}), "{}",
                    "fc.weight.quant_state.bitsandbytes__nf4 is missing");
 }
 
 TEST(what_cannot_be_kept_names_the_rule_that_requantizes_it) {
-    const char *folder = save_parts(CT("\"group_size\": 16"), (part){"weight", "I8", 8, 32, -3}, (part){"weight_scale", "F32", 8, 2, 0.5F});
+    const char *folder = save_parts(CT("\"group_size\": 16"), (part){"weight", "I8", 8, 32, -3},
+                                    (part){"weight_scale", "F32", 8, 2, 0.5F});
     expect_refusal(folder, "{\"_default\": \"bf16\"}", "16 columns are no multiple of 32; a rule such as {\"fc\": ");
     qerror err;
     assert_ok(pack_with_rules(folder, "{\"fc\": \"bf16\"}", scratch_path("cast.qm"), &err));
@@ -160,7 +169,8 @@ static tiny_model *gptq_llama(void) {
         const uint64_t *sides = tiny_model_find(tiny, name)->shape.sides;
         uint32_t rows = (uint32_t)sides[0], columns = (uint32_t)sides[1], groups = DIV_UP(columns, 32);
         tiny_model_remove(tiny, name);
-        tiny_model_add(tiny, arena_format(&tiny->memory, "%s.qweight", module), "I32", shape_of(DIV_UP(columns, 8), rows, 0), 0, 1e9F);
+        tiny_model_add(tiny, arena_format(&tiny->memory, "%s.qweight", module), "I32",
+                       shape_of(DIV_UP(columns, 8), rows, 0), 0, 1e9F);
         add_part(tiny, module, (part){"scales", "F16", groups, rows, 0.02F});
         add_part(tiny, module, (part){"qzeros", "I32", groups, DIV_UP(rows, 8), 0x77777700});
         add_part(tiny, module, (part){"bias", "F16", rows, 0, 0});
@@ -189,7 +199,8 @@ TEST(only_a_rule_that_names_a_layer_requantizes_it) {
     run(0, "qrun kept.qm --raw -p abc -n 4 --temperature 0 --json");
     assert_int_equal(cJSON_GetArraySize(json_member(result, "tokens")), 4);
 
-    static const char *const defaults[] = {"-q int8wo", "--bits 6 --calib-tokens 64", "--min-sqnr 20 --calib-tokens 64", "-q gptq-4 --calib-tokens 64"};
+    static const char *const defaults[] = {"-q int8wo", "--bits 6 --calib-tokens 64", "--min-sqnr 20 --calib-tokens 64",
+                                           "-q gptq-4 --calib-tokens 64"};
     for (size_t i = 0; i < COUNT_OF(defaults); i++) {
         run(0, "qpack gptq default.qm --json %s", defaults[i]);
         assert_contains(errors.data, "reach only the layers in floats");
@@ -238,7 +249,9 @@ TEST(a_pickled_subclass_is_read_and_any_damage_to_it_is_survived) {
     for (size_t byte = 0; byte < file.size; byte++) {
         float value;
         flip_bit(path, byte, (unsigned)byte % 3);
-        refusals += !checkpoint_open(&source, path, &err) || !source_read(source.tensors.items, 0, &value, MIN_OF(sizeof value, source.tensors.items->bytes), &err);
+        refusals +=
+            !checkpoint_open(&source, path, &err) ||
+            !source_read(source.tensors.items, 0, &value, MIN_OF(sizeof value, source.tensors.items->bytes), &err);
         checkpoint_close(&source);
         flip_bit(path, byte, (unsigned)byte % 3);
     }
