@@ -20,31 +20,27 @@ typedef struct {
 typedef struct coded_weight {
     const char *method; /* for a label, such as "gptq" */
     code_kind kind;
-    packed_codes codes;
     input_kind inputs;
-    bool lacks_shape; /* each of its rows is one group, and only the model can tell how many make up a true row */
-
-    uint32_t group; /* the columns that share a scale; the last group may be short */
-    uint32_t band;  /* and the rows */
-    uint32_t run;   /* if not 0, a scale serves this many weights in a run, with no regard to where a row ends */
-    const source_tensor *scales;
-    grid_steps scale_steps;
-    float scale_divisor; /* or 0 */
-    second_level nested;
+    packed_codes codes;
     const source_tensor *table;
 
-    const source_tensor *offsets;
-    grid_steps offset_steps;
-    bool offsets_are_shifts; /* they are subtracted, and from code * scale */
-
-    packed_codes zeros; /* a matrix of [bands, groups], or its transpose */
-    bool zeros_are_transposed, zeros_are_less_one;
+    uint32_t group;      /* the columns that share a scale; the last group may be short */
+    uint32_t band;       /* and the rows */
+    uint32_t run;        /* if not 0, a scale serves this many weights in a run, with no regard to where a row ends */
+    float scale_divisor; /* or 0 */
+    const source_tensor *scales, *offsets;
+    grid_steps scale_steps, offset_steps;
+    second_level nested;
+    packed_codes zeros; /* a matrix of [bands, groups] */
 
     const source_tensor *group_index; /* each column's group, unless they lie in order */
     uint64_t order_checksum;          /* of that; else 0 */
-    bool has_uneven_groups;
-
     struct coded_cache *cache;
+
+    bool offsets_are_shifts; /* they are subtracted, and from code * scale */
+    bool zeros_are_transposed, zeros_are_less_one;
+    bool has_uneven_groups;
+    bool lacks_shape; /* each of its rows is one group, and only the model can tell how many make up a true row */
 } coded_weight;
 
 static inline uint32_t coded_groups(const coded_weight *weight) {

@@ -242,7 +242,7 @@ def torchao_int4(model, folder, tiled, pickled=False, group=64):
 
     state, decoded = model.state_dict(), {}
     for name, weight in linear_weights(model).items():
-        rows, columns = weight.shape
+        columns = weight.shape[1]
         padded = torch.nn.functional.pad(weight, (0, -columns % 1024 if tiled else 0))
         scales, zeros = utils.get_groupwise_affine_qparams(padded, 4, group, torch.bfloat16)
         codes = utils._quantize_affine_tinygemm(padded, (1, group), scales, zeros, torch.int32, 0, 15)

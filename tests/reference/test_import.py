@@ -160,7 +160,7 @@ def test_a_checkpoint_decodes_to_its_librarys_values_and_runs(
     assert (tmp_path / "again.qm").read_bytes() == out.read_bytes()
 
     # What a rule requantizes is the library's values too.
-    programs.pack(folder, out, {name: "bf16" for name in kept})
+    programs.pack(folder, out, dict.fromkeys(kept, "bf16"))
     recast = Model(out)
     for name in kept:
         np.testing.assert_allclose(

@@ -172,7 +172,7 @@ static tiny_model *gptq_llama(void) {
         tiny_model_add(tiny, arena_format(&tiny->memory, "%s.qweight", module), "I32",
                        shape_of(DIV_UP(columns, 8), rows, 0), 0, 1e9F);
         add_part(tiny, module, (part){"scales", "F16", groups, rows, 0.02F});
-        add_part(tiny, module, (part){"qzeros", "I32", groups, DIV_UP(rows, 8), 0x77777700});
+        add_part(tiny, module, (part){"qzeros", "I32", groups, DIV_UP(rows, 8), (float)0x77777700});
         add_part(tiny, module, (part){"bias", "F16", rows, 0, 0});
         float *index = add_part(tiny, module, (part){"g_idx", "I32", columns, 0, 0})->values;
         for (uint32_t column = 0; column < columns; column++)
