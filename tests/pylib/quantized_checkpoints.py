@@ -180,7 +180,7 @@ def quanto(model, folder, weights, exclude="lm_head"):
     decoded = {}
     for name in modules:
         weight = model.get_submodule(name).weight
-        if hasattr(weight, "weight_qbits_tensor"):  # held in a kernel's layout, and saved in the plain one
+        if hasattr(weight, "_scale_shift"):  # held in a kernel's layout, and saved in the plain one
             weight = weight.weight_qbits_tensor()
         weight._scale = weight._scale.float()
         if hasattr(weight, "_shift"):
