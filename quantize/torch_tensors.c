@@ -124,7 +124,8 @@ static const pickle_value *as_subclass(const pickle_value *value) {
         value = pickle_item(value, 0);
     const pickle_value *maker = pickle_is_call(value, TORCH_FROM_TYPE) ? pickle_item(value, 0) : NULL;
     bool has_class = pickle_is(pickle_item(value, 1), PICKLE_GLOBAL);
-    return maker && maker->kind == PICKLE_GLOBAL && strcmp(maker->text, TORCH_SUBCLASS) == 0 && has_class ? value : NULL;
+    return maker && maker->kind == PICKLE_GLOBAL && strcmp(maker->text, TORCH_SUBCLASS) == 0 && has_class ? value
+                                                                                                          : NULL;
 }
 
 static cJSON *describe(entry_reader *reader, const char *path, const pickle_value *value, int depth);

@@ -12,7 +12,7 @@
 
 typedef struct {
     uint32_t bits, band, group;
-    bool is_float, is_symmetric;
+    bool is_float, is_symmetric, has_group_index;
     input_kind inputs;
 } group_settings;
 
@@ -36,6 +36,8 @@ static bool read_weight_settings(importer *self, const cJSON *weights, group_set
     *out = (group_settings){.bits = 8,
                             .is_float = says(weights, "type", "float"),
                             .is_symmetric = !cJSON_IsFalse(json_member(weights, "symmetric"))};
+    out->has_group_index = says(weights, "actorder", "group") || says(weights, "actorder", "dynamic") ||
+                           cJSON_IsTrue(json_member(weights, "actorder"));
     if (!check_setting(self, weights, "type", "int, float") ||
         !check_setting(self, weights, "strategy", "tensor, channel, group, block") ||
         !get_size_setting(self, weights, "num_bits", &out->bits) ||
@@ -121,24 +123,25 @@ static bool find_settings(importer *self, const target_list *targets, const grou
     return true;
 }
 
+static bool read_shape(importer *self, coded_weight *weight) {
+    const source_tensor *shape = peek_part(self, ".weight_shape");
+    const char *type = shape && shape->type == dtype_named("I32") ? "I32" : "I64";
+    uint64_t rows = 0, columns = 0;
+    return need_part(self, ".weight_shape", type, &shape) && check_elements(self, shape, 2) &&
+           source_read(shape, 0, &rows, shape->type->bytes, self->err) &&
+           source_read(shape, shape->type->bytes, &columns, shape->type->bytes, self->err) &&
+           weight_set_shape(self, weight, rows, columns);
+}
+
 static bool read_packed_codes(importer *self, const group_settings *settings, coded_weight *weight) {
-    const source_tensor *shape;
-    uint64_t sides[2];
+    packed_codes *codes = &weight->codes;
     weight->kind = CODES_UNIFORM;
-    weight->codes = (packed_codes){.packing = PACKED_ROWS, .bits = settings->bits};
+    *codes = (packed_codes){.packing = PACKED_ROWS, .bits = settings->bits};
     if (settings->is_float) return fail(self->err, "%s has packed floats, which are not implemented", self->module);
-    bool is_narrow = peek_part(self, ".weight_shape") && peek_part(self, ".weight_shape")->type == dtype_named("I32");
-    if (!need_part(self, ".weight_packed", "I32", &weight->codes.tensor) ||
-        !check_is_matrix(self, weight->codes.tensor) ||
-        !need_part(self, ".weight_shape", is_narrow ? "I32" : "I64", &shape) || !check_elements(self, shape, 2))
-        return false;
-    for (size_t i = 0, size = shape->type->bytes; i < COUNT_OF(sides); i++) {
-        sides[i] = 0;
-        if (!source_read(shape, i * size, &sides[i], size, self->err)) return false;
-    }
-    return weight_set_shape(self, weight, sides[0], sides[1]) &&
-           check_shape(self, weight->codes.tensor,
-                       (tensor_shape){2, {sides[0], DIV_UP(sides[1] * settings->bits, 32)}, 0});
+    return need_part(self, ".weight_packed", "I32", &codes->tensor) && check_is_matrix(self, codes->tensor) &&
+           read_shape(self, weight) &&
+           check_shape(self, codes->tensor,
+                       (tensor_shape){2, {codes->rows, DIV_UP(codes->columns * codes->bits, 32)}, 0});
 }
 
 static bool read_byte_codes(importer *self, const group_settings *settings, coded_weight *weight) {
@@ -162,6 +165,8 @@ static bool read_zeros(importer *self, const group_settings *settings, coded_wei
 static bool read_module(importer *self, const void *targets) {
     const group_settings *settings;
     if (!find_settings(self, targets, &settings)) return false;
+    const source_tensor *index;
+    if (settings->has_group_index && !need_part(self, ".weight_g_idx", "I32", &index)) return false;
     coded_weight weight = {"ct", .inputs = settings->inputs};
     return (peek_part(self, ".weight_packed") ? read_packed_codes : read_byte_codes)(self, settings, &weight) &&
            weight_set_scales(self, &weight, ".weight_scale", settings->band, settings->group) &&

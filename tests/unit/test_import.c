@@ -88,6 +88,8 @@ static const struct {
                                                                                 {"weight_scale", "BF16", 64, 2, 1},
                                                                                 {"weight_zero_point", "I32", 8, 2, 1},
                                                                                 {"weight_shape", "I64", 2, 0, 64}}},
+    {CT("\"group_size\": 32, \"actorder\": \"group\""),
+     .parts = {{"weight", "I8", 8, 32, 1}, {"weight_scale", "F16", 8, 1, 1}, {"weight_g_idx", "I32", 32, 0, 0}}},
     {NULL,
      "{\"fc\": {\"weights\": \"qint4\", \"activations\": \"none\"}}",
      {{"weight._data._data", "U8", 4, 40, 1}, {"weight._scale", "F32", 8, 1, 1}, {"weight._shift", "F32", 8, 1, 1}}},
