@@ -42,3 +42,26 @@ void dtype_to_floats(const dtype *type, const void *elements, size_t count, floa
     else
         widen_f16(elements, count, values);
 }
+
+ALWAYS_INLINE void narrow_floats(uint16_t (*narrow)(float), const float *restrict values, size_t count,
+                                 uint16_t *restrict halves) {
+#pragma omp simd
+    for (size_t i = 0; i < count; i++)
+        halves[i] = narrow(values[i]);
+}
+
+void dtype_from_floats(const dtype *type, const float *values, size_t count, void *elements) {
+    if (type->codes == CODES_F32)
+        memcpy(elements, values, count * sizeof *values);
+    else if (type->codes == CODES_BF16)
+        narrow_floats(bf16_of_float, values, count, elements);
+    else
+        narrow_floats(f16_of_float, values, count, elements);
+}
+
+const dtype *dtype_of_codes(code_kind codes) {
+    const dtype *type = dtypes;
+    while (type->codes != codes)
+        type++;
+    return type;
+}

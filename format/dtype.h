@@ -15,3 +15,9 @@ const dtype *dtype_named(const char *name);
 
 /* Widens `count` elements of a float type, at any alignment. */
 void dtype_to_floats(const dtype *type, const void *elements, size_t count, float *values);
+
+/* The reverse, to the nearest value, for anything but NaN. `elements` is aligned. */
+void dtype_from_floats(const dtype *type, const float *values, size_t count, void *elements);
+
+/* The type of CODES_F32, CODES_F16 or CODES_BF16. */
+const dtype *dtype_of_codes(code_kind codes);

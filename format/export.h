@@ -1,13 +1,19 @@
-/* Writes a .qm file's decoded weights as a Hugging Face folder, in float32 and under the source's names and shapes. */
+/* Writes a .qm file as a Hugging Face folder (docs/export.md). `folder` must be new or empty, and a failure leaves it
+ * so.
+ */
 #pragma once
 
-#include "format/qfile.h"
+#include "format/export_plan.h"
 
 #define EXPORT_SHARD_BYTES 5000000000ULL
 
-/* Appends to an empty buffer the start of a safetensors file of these tensors, in which floats are F32. Returns the
- * bytes of the data that must follow. */
+/* Appends to an empty buffer the start of a safetensors file of these tensors, in this order and with their own types.
+ * Returns the bytes of the data that must follow. */
 uint64_t export_safetensors_header(const qtensor *tensors, size_t count, buffer *header);
 
-/* `folder` must be new or empty. A failure leaves it so. */
+/* The decoded weights, in float32 and under the source's names and shapes. */
 bool export_floats(const qfile *file, const char *folder, uint64_t shard_bytes, qerror *err);
+
+/* The same codes in the target's format, or floats if that is NULL. Appends lines for the user to `notes`. */
+bool export_as(const qfile *file, const export_target *target, const char *folder, uint64_t shard_bytes, buffer *notes,
+               qerror *err);

@@ -11,6 +11,11 @@ enum { DESCRIBE = 1, MAP = 2, VERIFY = 4, EXPORT = 8, DRAW = 16 };
 static const char *const mode_names[] = {
     [DESCRIBE] = "a summary", [MAP] = "--map", [VERIFY] = "--verify", [EXPORT] = "--export", [DRAW] = "--html"};
 
+#define EXPORT_FORMS "float|compressed-tensors|bitsandbytes|awq|gptq|quanto"
+
+static const export_target *const export_targets[] = {
+    NULL, &compressed_tensors_target, &bitsandbytes_target, &awq_target, &gptq_target, &quanto_target};
+
 static void print_description(const qfile *file, const file_report *report, bool list_tensors) {
     if (list_tensors) report_print_tensors(report);
     report_print_summary(report);
@@ -92,6 +97,14 @@ static bool verify(const qfile *file, bool as_json, qerror *err) {
     return count == 0;
 }
 
+static bool export_with_notes(const qfile *file, const export_target *target, const char *folder, qerror *err) {
+    buffer notes = {0};
+    bool ok = export_as(file, target, folder, EXPORT_SHARD_BYTES, &notes, err);
+    if (notes.size) text_print_block(stderr, notes.data, notes.size);
+    buffer_free(&notes);
+    return ok;
+}
+
 int main(int argc, char **argv) {
     bool tensors = false, json = false, map = false, verifies = false;
     const char *folder = NULL, *page = NULL;
@@ -102,8 +115,8 @@ int main(int argc, char **argv) {
         {"map", 0, NULL, "print the quantization map, which is a rules file for qpack", .flag = &map, .modes = MAP},
         {"html", 0, "FILE", "write a page that maps bits and error by layer and module", .text = &page, .modes = DRAW},
         {"verify", 0, NULL, "compare every checksum, and name what is damaged", .flag = &verifies, .modes = VERIFY},
-        {"export", 0, "DIR", "write the decoded weights as a Hugging Face folder", .text = &folder, .modes = EXPORT},
-        {"as", 0, "float", "the form of the export", .choice = &form, .modes = EXPORT},
+        {"export", 0, "DIR", "write the model as a Hugging Face folder", .text = &folder, .modes = EXPORT},
+        {"as", 0, EXPORT_FORMS, "the export's format (float)", .choice = &form, .modes = EXPORT},
         {0},
     };
     command_line line = {
@@ -113,7 +126,8 @@ int main(int argc, char **argv) {
                     "  qinfo model.qm --tensors\n"
                     "  qinfo model.qm --map > rules.json\n"
                     "  qinfo model.qm --html model.html\n"
-                    "  qinfo model.qm --export decoded/\n",
+                    "  qinfo model.qm --export decoded/\n"
+                    "  qinfo model.qm --export served/ --as compressed-tensors\n",
         .operand_names = {"MODEL.qm"},
         .required_operands = 1,
         .options = options,
@@ -125,7 +139,7 @@ int main(int argc, char **argv) {
 
     qerror err;
     qfile *file = qfile_open(line.operands[0], &err);
-    bool ok = file && (folder     ? export_floats(file, folder, EXPORT_SHARD_BYTES, &err)
+    bool ok = file && (folder     ? export_with_notes(file, export_targets[form], folder, &err)
                        : verifies ? verify(file, json, &err)
                        : map      ? print_map(file, &err)
                                   : describe(file, tensors, json, page, &err));
