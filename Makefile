@@ -67,7 +67,7 @@ RUNTIME  := $(BUILD)/lib/runtime.a $(FORMAT)
 QUANTIZE := $(BUILD)/lib/quantize.a $(RUNTIME)
 
 $(BUILD)/lib/common.a: $(call objects,$(call sources,common))
-$(BUILD)/lib/format.a: $(call objects,$(call sources,format))
+$(BUILD)/lib/format.a: $(call objects,$(call sources,format format/export))
 $(BUILD)/lib/runtime.a: $(call objects,$(call sources,runtime runtime/cpu runtime/template runtime/tokenizer))
 $(BUILD)/lib/runtime.a: $(KERNEL_OBJECTS)
 $(BUILD)/lib/quantize.a: $(call objects,$(call sources,quantize quantize/import))

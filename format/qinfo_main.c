@@ -1,7 +1,7 @@
 /* qinfo: describes, verifies and exports a .qm file. */
 #include "common/cores.h"
 #include "common/options.h"
-#include "format/export.h"
+#include "format/export/export.h"
 #include "format/page.h"
 
 #include <string.h>

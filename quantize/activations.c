@@ -1,6 +1,6 @@
 #include "quantize/activations.h"
 
-#include "format/export.h"
+#include "format/export/export.h"
 #include "runtime/forward.h"
 
 #include <stdlib.h>

@@ -2,8 +2,9 @@
 
 #include "format/encode.h"
 #include "format/minifloat.h"
+#include "format/tables.h"
 #include "quantize/hqq.h"
-#include "quantize/nf4.h"
+#include "quantize/nested_scales.h"
 
 /* Chooses a code for `value`, and returns what it decodes to. */
 typedef float code_chooser(grid fit, float inverse, float value, int32_t *code);

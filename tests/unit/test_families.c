@@ -1,5 +1,5 @@
 /* Every model family through the packer and the CPU, against logits recorded from the family's own code. */
-#include "format/export.h"
+#include "format/export/export.h"
 #include "tests/support/check.h"
 #include "tests/support/model_checks.h"
 #include "tests/support/reference_backend.h"

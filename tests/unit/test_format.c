@@ -3,7 +3,7 @@
 #include "common/half.h"
 #include "format/decode.h"
 #include "format/encode.h"
-#include "format/export.h"
+#include "format/export/export.h"
 #include "format/writer.h"
 #include "quantize/checkpoint.h"
 #include "runtime/model.h"

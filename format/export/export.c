@@ -1,9 +1,9 @@
-#include "format/export.h"
+#include "format/export/export.h"
 
 #include "common/output.h"
 #include "common/progress.h"
-#include "format/config_edit.h"
 #include "format/decode.h"
+#include "format/export/config_edit.h"
 #include "format/sidecar.h"
 
 #include <dirent.h>

@@ -1,9 +1,9 @@
 /* GPTQ's checkpoints and AutoAWQ's "GEMM" ones. Both hold one width and group size for the whole model, f16 scales and
  * integer zero points, all transposed. They differ in how the codes are packed. */
+#include "format/export/integer_grids.h"
+#include "format/export/module_names.h"
+#include "format/export/repack.h"
 #include "format/foreign.h"
-#include "format/integer_grids.h"
-#include "format/module_names.h"
-#include "format/repack.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "format/export_roles.h"
+#include "format/export/roles.h"
 
 #include "format/decoder_section.h"
 

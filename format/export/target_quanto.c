@@ -1,7 +1,7 @@
 /* optimum-quanto: 2 or 4 bits with real offsets, and int8 or float8 with a scale a row. It computes in the type of its
  * scales and cannot change that later, so all is float32, in which it gives our logits. */
+#include "format/export/repack.h"
 #include "format/foreign.h"
-#include "format/repack.h"
 
 #include <string.h>
 

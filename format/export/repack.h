@@ -1,7 +1,7 @@
 /* The arrangements of codes and scales that several export targets share. */
 #pragma once
 
-#include "format/export_plan.h"
+#include "format/export/plan.h"
 
 static inline size_t stream_words(size_t fields, uint32_t bits) {
     return DIV_UP(fields * bits, 32);

@@ -1,4 +1,4 @@
-#include "format/repack.h"
+#include "format/export/repack.h"
 
 #include "common/vectorize.h"
 #include "format/foreign.h"

@@ -1,4 +1,4 @@
-#include "format/integer_grids.h"
+#include "format/export/integer_grids.h"
 
 #include <inttypes.h>
 

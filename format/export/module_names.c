@@ -1,4 +1,4 @@
-#include "format/module_names.h"
+#include "format/export/module_names.h"
 
 #include "common/memory.h"
 #include "common/text.h"

@@ -1,4 +1,4 @@
-#include "format/linear_layer.h"
+#include "format/export/linear_layer.h"
 
 #include "common/half.h"
 #include "common/memory.h"

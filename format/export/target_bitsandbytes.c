@@ -1,6 +1,6 @@
 /* bitsandbytes: NF4 and FP4 in blocks, with or without nested scales, or else LLM.int8(). */
-#include "format/module_names.h"
-#include "format/repack.h"
+#include "format/export/module_names.h"
+#include "format/export/repack.h"
 #include "format/tables.h"
 
 #include <string.h>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/memory.h"
-#include "format/linear_layer.h"
+#include "format/export/linear_layer.h"
 
 enum { MAX_PARTS = 6, MAX_TARGET_FILES = 2 };
 

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "format/export_plan.h"
+#include "format/export/plan.h"
 
 #define EXPORT_SHARD_BYTES 5000000000ULL
 

@@ -1,4 +1,4 @@
-#include "quantize/nf4.h"
+#include "quantize/nested_scales.h"
 
 #include "common/half.h"
 #include "common/memory.h"

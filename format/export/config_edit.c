@@ -1,4 +1,4 @@
-#include "format/config_edit.h"
+#include "format/export/config_edit.h"
 
 #include "common/memory.h"
 #include "common/text.h"

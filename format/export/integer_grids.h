@@ -1,7 +1,7 @@
 /* What the targets with integer zero points have in common: compressed-tensors, AWQ and GPTQ. */
 #pragma once
 
-#include "format/linear_layer.h"
+#include "format/export/linear_layer.h"
 
 /* GPU kernels take groups of 32, 64 and 128, so a wider one is exported as several of these. */
 enum { WIDEST_KERNEL_GROUP = 128 };

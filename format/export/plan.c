@@ -1,7 +1,7 @@
-#include "format/export_plan.h"
+#include "format/export/plan.h"
 
-#include "format/export_roles.h"
-#include "format/module_names.h"
+#include "format/export/module_names.h"
+#include "format/export/roles.h"
 
 #include <assert.h>
 #include <string.h>

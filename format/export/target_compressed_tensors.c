@@ -1,7 +1,7 @@
 /* compressed-tensors: integers of any width and float8, in config groups that may differ, with rounded inputs. */
-#include "format/integer_grids.h"
-#include "format/module_names.h"
-#include "format/repack.h"
+#include "format/export/integer_grids.h"
+#include "format/export/module_names.h"
+#include "format/export/repack.h"
 
 #include <stdlib.h>
 #include <string.h>
