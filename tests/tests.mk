@@ -20,7 +20,7 @@ $(BUILD)/obj/tests/kernels_emulated.o: runtime/cpu/kernels_tmpl.c
 # Defines STANDIN_TESTS, which run the CUDA kernels on the host, and the target gpu-bundle.
 include tests/cuda/cuda.mk
 
-.PHONY: test test-aarch64 test-reference bench bench-quality bench-gguf bench-awq lint format
+.PHONY: test test-aarch64 test-reference bench bench-schemes bench-quality bench-gguf bench-awq lint format
 
 export QPACK_BUILD := $(BUILD)
 
@@ -89,6 +89,11 @@ bench:
 	$(MAKE) all $(TOOLS) $(VENV)/reference.installed
 	$(MAKE) $(VENV)/bench.installed $(LLAMA_CPP)/llama-bench
 	PYTHONPATH=tests/pylib $(VENV)/bin/python tests/bench/bench.py --build $(BUILD) --llama-cpp $(LLAMA_CPP) $(BENCH_FLAGS)
+
+bench-schemes:
+	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES))
+	$(MAKE) all $(TOOLS) $(VENV)/bench.installed
+	PYTHONPATH=tests/pylib $(VENV)/bin/python tests/bench/decoding.py --build $(BUILD) $(BENCH_FLAGS)
 
 define bench_on_real_text
 	$(if $(QPACK_TEST_DATA),,$(error QPACK_TEST_DATA must name a folder with WikiText-2; see docs/development.md))
