@@ -3,8 +3,7 @@
 
 #include "runtime/cpu/common_tmpl.h"
 
-/* The bytes of a table's first 16 entries and of its next 16, each in every 16. A codebook of under four bits has its
- * levels again in place of those, by odd_quad_code(). */
+/* The bytes of a table's first 16 entries and of its next 16, each in every 16. */
 typedef struct {
     vu lower, upper;
 } table_bytes;
@@ -161,21 +160,8 @@ ALWAYS_INLINE vu load_plane(uint32_t bits, uint32_t plane, const uint8_t *strip,
     return shift >= place ? words >> (shift - place) : words << (place - shift);
 }
 
-/* Such a codebook's odd quads are looked up with their two-bit plane in bits 2 and 3 and their third bit in bit 1. They
- * then share every shift with an even quad. */
-ALWAYS_INLINE size_t odd_quad_code(size_t index) {
-    return index >> 2 | (index & 2) << 1;
-}
-
-ALWAYS_INLINE vu load_odd_quad(uint32_t bits, const uint8_t *strip, uint32_t quad) {
-    vu index = load_plane(bits, 2, strip, quad, 2) & PLANE_MASK(2) << 2;
-    return bits == 3 ? index | (load_plane(bits, 1, strip, quad, 1) & PLANE_MASK(1) << 1) : index;
-}
-
 /* Four columns of each lane's row, as the bytes that add_products() takes. */
 ALWAYS_INLINE vu load_quad(code_format format, table_bytes table, const uint8_t *strip, uint32_t quad) {
-    if (format.codes == CODES_CODEBOOK && format.bits < TABLE_BITS && quad % 2)
-        return look_up(table.upper, load_odd_quad(format.bits, strip, quad));
     const bool has_upper = format.codes == CODES_CODEBOOK && format.bits > TABLE_BITS;
     vu codes = {0};
     UNROLLED for (uint32_t power = has_upper; power < 4; power++) {
@@ -217,8 +203,6 @@ static matrix_view view_of_codebook(const cpu_matrix *matrix) {
     uint8_t levels[MAX_CODEBOOK_ENTRIES];
     for (size_t i = 0; i < MAX_CODEBOOK_ENTRIES; i++)
         levels[i] = (uint8_t)(matrix->layout->codebook[i] + CODEBOOK_REACH);
-    for (size_t i = 0; matrix->layout->encoding.bits < TABLE_BITS && i < TABLE_ENTRIES; i++)
-        levels[TABLE_ENTRIES + i] = levels[odd_quad_code(i)];
     return (matrix_view){matrix->layout,
                          matrix->data,
                          {repeat_entries(levels), repeat_entries(levels + TABLE_ENTRIES)},
