@@ -81,7 +81,7 @@ static void append_entry(buffer *out, encoding stored, float scale, random_state
     scale = around(scale, random);
     if (stored.scales == SCALES_F24_ZERO) {
         uint32_t entry = zero_point_entry(float_of_bits(bits_of_float(scale) & F24_BITS),
-                                          (uint32_t)random_below(random, 1U << stored.bits), stored.bits);
+                                          random_below(random, 1U << stored.bits), stored.bits);
         buffer_append(out, &entry, sizeof entry);
         return;
     }
