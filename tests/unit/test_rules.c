@@ -50,9 +50,9 @@ TEST(exact_names_then_patterns_in_order_then_the_default) {
 }
 
 TEST(embed_int8wo_reaches_the_embedding) {
-    expect(saved(TINY_LLAMA), "{'_default': 'embed-int8wo'}", LAYER_0 "mlp.up_proj", "int8wo", "model.embed_tokens",
-           "int8wo-64");
-    expect(saved(TINY_LLAMA), "{'model.embed_tokens': 'embed-int8wo'}", LAYER_0 "mlp.up_proj", "none",
+    expect(saved(TINY_LLAMA), "{'_default': 'embed-int8wo'}", "model.layers.0.mlp.up_proj", "int8wo",
+           "model.embed_tokens", "int8wo-64");
+    expect(saved(TINY_LLAMA), "{'model.embed_tokens': 'embed-int8wo'}", "model.layers.0.mlp.up_proj", "none",
            "model.embed_tokens", "int8wo-64");
 }
 
