@@ -97,6 +97,7 @@ def test_awq_pays_and_its_figures_equal_those_of_transformers(
     assert expected["mean_kl"] < 0.8 * score(name, packed(name, "int4wo-128"))["mean_kl"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_awq_pays_on_the_models_own_text(packed, score, name):
     sampled = packed(name, "awq-uint4-128", "--calib-tokens", 1024)
@@ -156,6 +157,7 @@ def peak_anonymous_bytes(command):
     return peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["text", "sampled"])
 def test_memory_does_not_grow_with_the_layers(programs, real_model, manual, tmp_path, source):
     peaks = []

@@ -1,14 +1,12 @@
 """Each export opens in its own library, and computes there what the file's decoded weights do."""
 
-import gc
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from optimum.quanto import QuantizedModelForCausalLM
-from optimum.quanto.library.extensions.cpp import ext as quanto_extension
+from quick_libraries import quick_loaders  # noqa: F401
 from safetensors.torch import load_file, save_file
 
 TOKENS = [(i * i + 7 * i + 3) % 160 for i in range(24)]
@@ -88,20 +86,6 @@ def sources(tmp_path_factory):
                 values[..., 1, :] = 0  # groups whose scale is 0
         model.save_pretrained(folder / name)
     return folder
-
-
-def quanto_unpack(packed, bits):
-    """The library's own Python, which it registers for every device that has no compiled kernel."""
-    return torch.ops.quanto.unpack.default.redispatch(torch.DispatchKeySet(torch.DispatchKey.Meta), packed, bits)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_loaders():
-    """Spares quanto's C++ build, and GPTQModel's compiling and garbage collection."""
-    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
-        patch.setattr(quanto_extension, "_lib", SimpleNamespace(unpack=quanto_unpack))
-        patch.setattr(gc, "collect", lambda *_: 0)
-        yield
 
 
 def load(folder, target, dtype=torch.float32):

@@ -12,6 +12,7 @@ import torch
 import transformers
 from checkpoints import llama_config, tensor_shapes
 from qm_reader import Model
+from quick_libraries import quick_loaders  # noqa: F401
 from torchao import quantization as ao
 from transformers.pytorch_utils import Conv1D
 

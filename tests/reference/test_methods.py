@@ -121,7 +121,7 @@ ORIGINALS = {
 }
 
 
-@pytest.fixture(scope="module", params=LAYERS)
+@pytest.fixture(scope="module", params=["smollm2", pytest.param("gpt2", marks=pytest.mark.slow)])
 def real_matrices(request, real_model, tmp_path_factory):
     """A file with the matrices of three layers of a real model, each as [outputs, inputs]."""
     name, path = request.param, tmp_path_factory.mktemp("matrices") / "model.safetensors"

@@ -66,7 +66,7 @@ def test_baichuan_2_chats_in_its_own_format(programs, data_dir, tmp_path):
         ("aria", "aria", {"int8wo": 2 * 9 + 1}),
         ("aria", "aria_fused", {"int8wo": 2 * 9 + 1}),
         ("baichuan2", "baichuan2_13b", {"nf4": 2 * 5}),
-        ("hunyuan-quantization_map", "hunyuan_image", {"int8wo": 4, "int4wo-128": 4}),
+        ("hunyuan-quantization_map", "hunyuan_image", {"int8wo": 4, "qint4": 4}),
     ],
 )
 def test_an_example_reaches_its_modules_and_no_others(programs, tiny_checkpoints, tmp_path, rules, family, expected):

@@ -69,7 +69,7 @@ def check_kl(programs, source, rules, folder, runs):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["smollm2", pytest.param("gpt2", marks=pytest.mark.slow)])
 def test_kl_bound(programs, real_model, tmp_path, name, scheme):
     runs = [(all_at_once, {}), (step_by_step, {}), (after_prompts, {})]
     if scheme in ("none", "int4wo-128"):
@@ -78,7 +78,7 @@ def test_kl_bound(programs, real_model, tmp_path, name, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["int4wo-128", "nf4", "codebook-4-128-rot"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param("smollm2", marks=pytest.mark.slow), "gpt2"])
 def test_kl_bound_with_a_4_bit_head(programs, real_model, tmp_path, name, scheme):
     rules = {"_default": scheme, "lm_head": scheme}
     check_kl(programs, real_model(name), rules, tmp_path, [(all_at_once, {}), (after_prompts, {})])

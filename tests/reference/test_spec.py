@@ -187,7 +187,8 @@ def example_bytes(example):
     prefix = np.array([float(given.get(field, 0)) for field in prefix_fields], "<f4").tobytes()
     words = dict(re.findall(r"(\d+): ([0-9A-F ]+)", example["Words"]))
     lines = [bytes.fromhex(words.get(str(line), "00")) for line in range(int(example["bits"]))]
-    return b"".join(map(padded, [prefix, bytes.fromhex(example["Scale entry"]), *lines]))
+    entries = bytes.fromhex(example["Scale entry"]).ljust(16 * qm_reader.SCALE_BYTES[example["scales"]], b"\0")
+    return b"".join(map(padded, [prefix, entries, *lines]))
 
 
 def test_worked_examples_cover_every_kind_of_code_and_scale():
