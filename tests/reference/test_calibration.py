@@ -60,6 +60,7 @@ def score(programs, packed, manual):
     return measure
 
 
+@pytest.mark.slow
 def test_a_search_for_a_size_beats_the_default_and_keeps_the_kl_bound(programs, real_model, packed, score, tmp_path):
     default, path = packed("gpt2", "codebook"), tmp_path / "model.qm"
     size = int(0.9 * default.stat().st_size)
@@ -72,7 +73,7 @@ def test_a_search_for_a_size_beats_the_default_and_keeps_the_kl_bound(programs, 
     assert mean_kl(truth.double().log_softmax(-1), logits.double().log_softmax(-1)) < 2e-3
 
 
-@pytest.mark.parametrize("name", REAL_MODELS)
+@pytest.mark.parametrize("name", [pytest.param("smollm2", marks=pytest.mark.slow), "gpt2"])
 def test_awq_pays_and_its_figures_equal_those_of_transformers(
     programs, real_model, packed, score, manual, tmp_path, name
 ):
