@@ -23,6 +23,16 @@ static inline size_t awq_field_of(size_t output) {
     return output / 8 * 8 + output % 2 * 4 + output % 8 / 2;
 }
 
+/* The greatest: where groups and rows do not line up, groups of this size lie inside both. */
+static inline uint32_t common_divisor(uint32_t a, uint32_t b) {
+    while (b) {
+        uint32_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
 /* optimum-quanto does not store its group size, but derives it. 0 stands for the whole row. */
 static inline uint32_t quanto_group(uint64_t columns) {
     uint32_t group = columns > 128 ? 128 : 0;

@@ -64,15 +64,6 @@ static bool names_each_column_once(const uint32_t *order, uint32_t columns) {
     return count == columns;
 }
 
-uint32_t common_divisor(uint32_t a, uint32_t b) {
-    while (b) {
-        uint32_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 bool linear_layer_open(linear_layer *layer, const qfile *file, const qtensor *tensor, qerror *err) {
     const matrix_layout *layout = &tensor->layout;
     if ((uint64_t)tensor->slices * layout->rows > MAX_MATRIX_SIDE)

@@ -1,6 +1,7 @@
 /* A quantized matrix as other libraries see it: one linear layer, whose rows and columns are in the source's order. */
 #pragma once
 
+#include "format/foreign.h"
 #include "format/qfile.h"
 
 /* What is true of at least one group. */
@@ -37,8 +38,6 @@ static inline bool layer_is_per_row(const linear_layer *layer) {
 static inline uint32_t layer_groups(const linear_layer *layer) {
     return layer->columns / layer->group;
 }
-
-uint32_t common_divisor(uint32_t a, uint32_t b);
 
 typedef struct {
     const linear_layer *layer;

@@ -1,6 +1,8 @@
 /* bitsandbytes' layouts: LLM.int8(), and NF4 and FP4 with their state as JSON or, before release 0.41.2, as a list. */
 #include "quantize/import/importer.h"
 
+#include "format/foreign.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -18,10 +20,6 @@ typedef struct {
     const cJSON *nested_run; /* NULL without double quantization */
     double mean;
 } quant_state;
-
-static uint32_t greatest_common_divisor(uint32_t a, uint32_t b) {
-    return b ? greatest_common_divisor(b, a % b) : a;
-}
 
 static bool refuse_state(importer *self, const char *expected) {
     return fail(self->err, "the quant_state of %s.weight is damaged or of an unknown kind; expected %s", self->module,
@@ -56,7 +54,7 @@ static bool read_4bit(importer *self, const part_names *names, const quant_state
         !need_part(self, names->codes, NULL, &weight.codes.tensor))
         return false;
     /* Where blocks run across rows, narrower groups still lie inside both. */
-    weight.group = greatest_common_divisor(weight.codes.columns, weight.run);
+    weight.group = common_divisor(weight.codes.columns, weight.run);
     return check_elements(self, weight.codes.tensor, DIV_UP(shape.elements, 2 * weight.codes.tensor->type->bytes)) &&
            need_part(self, names->table, ANY_FLOAT, &weight.table) &&
            check_elements(self, weight.table, TABLE_ENTRIES) &&
