@@ -23,11 +23,17 @@ ON_ANY_DEVICE float float_of_bits(uint32_t bits) {
     return value;
 }
 
-/* An element of an array of 16-bit floats, at any alignment. */
+/* An element of an array of 16 or of 32 bits, at any alignment. */
 static inline uint16_t half_at(const void *halves, size_t index) {
     uint16_t half;
     memcpy(&half, (const char *)halves + index * sizeof half, sizeof half);
     return half;
+}
+
+static inline uint32_t word_at(const void *words, size_t index) {
+    uint32_t word;
+    memcpy(&word, (const char *)words + index * sizeof word, sizeof word);
+    return word;
 }
 
 /* Adding this to a float below 2^22 rounds it to a whole number, ties to even, which then stands in the sum's low bits.

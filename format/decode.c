@@ -5,12 +5,6 @@
 #include "format/minifloat.h"
 #include "format/rotation.h"
 
-static uint32_t word_at(const uint8_t *bytes, size_t index) {
-    uint32_t word;
-    memcpy(&word, bytes + index * sizeof word, sizeof word);
-    return word;
-}
-
 static float float_at(const uint8_t *bytes, size_t index) {
     return float_of_bits(word_at(bytes, index));
 }

@@ -4,14 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* A continuous stream of fields of up to 8 bits, low bits first: GPTQ's and compressed-tensors'. */
-static inline uint32_t stream_field(const uint8_t *bytes, size_t index, uint32_t bits) {
-    size_t at = index * bits / 8, shift = index * bits % 8;
-    uint32_t both = bytes[at] | (shift + bits > 8 ? (uint32_t)bytes[at + 1] << 8 : 0);
-    return both >> shift & ((1U << bits) - 1);
-}
-
-/* Into zeroed bytes. */
+/* Into a zeroed stream of fields of up to 8 bits, low bits first: GPTQ's and compressed-tensors'. */
 static inline void stream_put_field(uint8_t *bytes, size_t index, uint32_t bits, uint32_t value) {
     size_t at = index * bits / 8, shift = index * bits % 8;
     bytes[at] |= (uint8_t)(value << shift);

@@ -41,6 +41,7 @@ typedef struct {
     size_t *layer_starts;           /* each layer's first item, and then the one after the last layer */
     size_t network_count;           /* the items that `network` uses, which come first */
     const source_tensor *tied_copy; /* a second copy of the embedding, which is not stored */
+    bool is_untied;                 /* against the config, since another library quantized one of the pair */
 } inventory;
 
 /* For a known family, every tensor is checked against the config. Free the inventory either way. */

@@ -2,12 +2,15 @@
 
 #include "common/version.h"
 #include "format/decoder_section.h"
+#include "format/export/config_edit.h"
 #include "format/sidecar.h"
 #include "quantize/chat_import.h"
 #include "quantize/generation_import.h"
 #include "quantize/tokenizer_files.h"
 
-static bool add_sidecars(qwriter *writer, const char *folder, qerror *err) {
+#include <string.h>
+
+static bool add_sidecars(qwriter *writer, const char *folder, bool is_untied, qerror *err) {
     arena names = {0};
     bool has_tokenizer_json = path_exists(arena_format(&names, "%s/tokenizer.json", folder)), ok = true;
     for (const sidecar *file = sidecars; ok && file->name; file++) {
@@ -15,6 +18,7 @@ static bool add_sidecars(qwriter *writer, const char *folder, qerror *err) {
         if (!path_exists(path) || (file->repeats_tokenizer_json && has_tokenizer_json)) continue;
         buffer bytes = {0};
         ok = file_read_all(path, QM_MAX_SECTION_BYTES, &bytes, err);
+        if (ok && is_untied && strcmp(file->name, "config.json") == 0) config_untie(&bytes);
         size_t mark = text_bom_bytes(bytes.data, bytes.size); /* transformers cannot read past one */
         ok = ok && qwriter_add_section(writer, arena_format(&names, SECTION_FILE_PREFIX "%s", file->name),
                                        bytes.data + mark, bytes.size - mark, err);
@@ -107,7 +111,7 @@ bool metadata_add(qwriter *writer, checkpoint *source, const inventory *stock, t
     {
         has_own = add_own_sections(writer, source, stock, tools, limitation, err);
 #pragma omp section
-        has_copies = add_sidecars(&copies, source->folder, &of_copies);
+        has_copies = add_sidecars(&copies, source->folder, stock->is_untied, &of_copies);
     }
     qwriter_take_sections(writer, &copies);
     if (has_own && !has_copies) *err = of_copies;

@@ -316,6 +316,7 @@ static bool take_end(const builder *b, decoder *network) {
                                      : take(b, PART_HEAD, "weight",
                                             matrix_shape(shape->vocabulary, shape->embedding_width), ROLE_VOCABULARY);
     network->head.linear = (linear_stack){1, {{.weight = head}}};
+    b->stock->is_untied = b->config->tied && !is_tied(b);
     if (head) item_of(b, head)->normalizes_rows = b->config->normalizes_head;
     return head;
 }

@@ -6,10 +6,6 @@
 #include <fnmatch.h>
 #include <string.h>
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
-#define REGEX_PREFIX "re:"
 #define DEFAULT_KEY "_default"
 
 static bool check_fields(const cJSON *object, const char *const *known, qerror *err) {
@@ -60,17 +56,6 @@ static bool read_scheme(const cJSON *value, scheme *out, qerror *err) {
     return cJSON_HasObjectItem(value, "weights") ? read_quanto_entry(value, out, err) : read_own_entry(value, out, err);
 }
 
-static bool compile_regex(rule *target, qerror *err) {
-    int code;
-    PCRE2_SIZE offset;
-    target->regex = pcre2_compile((PCRE2_SPTR)target->name + strlen(REGEX_PREFIX), PCRE2_ZERO_TERMINATED,
-                                  PCRE2_UTF | PCRE2_ANCHORED | PCRE2_ENDANCHORED, &code, &offset, NULL);
-    if (target->regex) return true;
-    PCRE2_UCHAR reason[256];
-    pcre2_get_error_message(code, reason, sizeof reason);
-    return fail(err, "not a regular expression: %s, at character %zu", (const char *)reason, offset);
-}
-
 static void remember_alias(rule_set *set, const cJSON *value) {
     const char *name = cJSON_IsString(value) ? value->valuestring : json_text(value, "scheme");
     for (size_t i = 0; name && i < set->alias_count; i++)
@@ -90,7 +75,8 @@ static bool read_rule(rule_set *set, const cJSON *entry, qerror *err) {
     bool is_regex = text_starts_with(added->name, REGEX_PREFIX);
     added->is_pattern = is_regex || strpbrk(added->name, "*?[");
     if (added->is_pattern) set->patterns[set->pattern_count++] = added;
-    return read_scheme(entry, &added->scheme, err) && (!is_regex || compile_regex(added, err));
+    if (is_regex) added->regex = name_regex_compile(added->name, MATCH_WHOLE_NAME, err);
+    return (!is_regex || added->regex) && read_scheme(entry, &added->scheme, err);
 }
 
 static bool read_map(rule_set *set, const cJSON *map, qerror *err) {
@@ -127,18 +113,9 @@ bool rules_read(rule_set *set, const char *path, qerror *err) {
 
 void rules_free(rule_set *set) {
     for (size_t i = 0; i < set->count; i++)
-        pcre2_code_free(set->rules[i].regex);
+        name_regex_free(set->rules[i].regex);
     name_index_free(&set->by_name);
     arena_free(&set->memory);
-}
-
-static bool regex_matches(const rule *candidate, const char *name, bool *matches, qerror *err) {
-    pcre2_match_data *match = must(pcre2_match_data_create(1, NULL));
-    int result = pcre2_match(candidate->regex, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, match, NULL);
-    pcre2_match_data_free(match);
-    *matches = result >= 0;
-    return result >= PCRE2_ERROR_NOMATCH ||
-           fail(err, "the rule \"%s\" needs too much work to match against %s; simplify it", candidate->name, name);
 }
 
 bool rule_matches(const rule *candidate, const char *const *spellings, size_t count, bool *matches, qerror *err) {
@@ -147,8 +124,8 @@ bool rule_matches(const rule *candidate, const char *const *spellings, size_t co
         if (!candidate->regex)
             *matches = strcmp(candidate->name, spellings[i]) == 0 ||
                        (candidate->is_pattern && fnmatch(candidate->name, spellings[i], 0) == 0);
-        else if (!regex_matches(candidate, spellings[i], matches, err))
-            return false;
+        else if (!name_regex_match(candidate->regex, spellings[i], matches, err))
+            return fail_in(err, "rule \"%s\"", candidate->name);
     }
     return true;
 }

@@ -4,6 +4,7 @@
 #include "common/json.h"
 #include "common/memory.h"
 #include "common/name_index.h"
+#include "quantize/name_regex.h"
 #include "quantize/scheme.h"
 
 enum { MAX_RULES = 1 << 18 };
@@ -12,7 +13,7 @@ typedef struct {
     const char *name; /* the key, as written */
     scheme scheme;
     bool is_pattern;
-    struct pcre2_real_code_8 *regex; /* NULL for an exact name or a glob */
+    name_regex *regex; /* NULL for an exact name or a glob */
 } rule;
 
 /* A zeroed rule_set has no rules. */

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define BLANKS " \t\r\n"
+#define TIE_KEY "tie_word_embeddings"
 
 static const char *skip_blanks(const char *text) {
     return text + strspn(text, BLANKS);
@@ -47,13 +48,20 @@ static const char *drop_member(const char *value, buffer *edited) {
     return end;
 }
 
-static void add_quantization(buffer *config, const cJSON *quantization) {
+/* Deletes `value`. */
+static void add_member(buffer *config, const char *key, cJSON *value) {
     trim_end(config, BLANKS);
     buffer_truncate(config, config->size - strlen("}"));
     trim_end(config, BLANKS);
-    buffer_printf(config, "%s\n  \"quantization_config\": ", text_ends_with(config->data, "{") ? "" : ",");
-    json_append_and_delete(config, must(cJSON_Duplicate(quantization, true)));
+    buffer_printf(config, "%s\n  \"%s\": ", text_ends_with(config->data, "{") ? "" : ",", key);
+    json_append_and_delete(config, value);
     buffer_append_text(config, "\n}\n");
+}
+
+static const char *copy_token(const char *text, buffer *edited) {
+    const char *next = skip_token(text);
+    buffer_append(edited, text, (size_t)(next - text));
+    return next;
 }
 
 void config_edit(buffer *config, const cJSON *quantization, bool to_float32) {
@@ -68,12 +76,26 @@ void config_edit(buffer *config, const cJSON *quantization, bool to_float32) {
             buffer_printf(&edited, "%.*s\"float32\"", (int)(type - rest), rest);
             rest = skip_token(type);
         } else {
-            const char *next = skip_token(rest);
-            buffer_append(&edited, rest, (size_t)(next - rest));
-            rest = next;
+            rest = copy_token(rest, &edited);
         }
     }
-    if (quantization) add_quantization(&edited, quantization);
+    if (quantization) add_member(&edited, "quantization_config", must(cJSON_Duplicate(quantization, true)));
+    buffer_free(config);
+    *config = edited;
+}
+
+void config_untie(buffer *config) {
+    buffer edited = {0};
+    int depth = 0;
+    bool is_said = false; /* by the outermost object */
+    for (const char *rest = config->data; *rest;) {
+        const char *value = value_of(rest, "\"" TIE_KEY "\"", "\"" TIE_KEY "\"");
+        depth += (*rest == '{') - (*rest == '}');
+        is_said |= value && depth == 1;
+        if (value) buffer_printf(&edited, "%.*sfalse", (int)(value - rest), rest);
+        rest = value ? skip_value(value) : copy_token(rest, &edited);
+    }
+    if (!is_said) add_member(&edited, TIE_KEY, must(cJSON_CreateFalse()));
     buffer_free(config);
     *config = edited;
 }

@@ -8,3 +8,6 @@
  * The text must then be a valid object. With `to_float32`, each dtype of 16 bits becomes that, as loaders compute in
  * the config's dtype. */
 void config_edit(buffer *config, const cJSON *quantization, bool to_float32);
+
+/* Makes a valid object say that the head is not tied to the embedding, at any depth. */
+void config_untie(buffer *config);

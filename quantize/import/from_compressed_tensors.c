@@ -1,14 +1,12 @@
 /* compressed-tensors' layouts for integers and FP8. Its config has groups of settings, each with its targets. */
 #include "quantize/import/importer.h"
+#include "quantize/name_regex.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #define FORMATS "pack-quantized, int-quantized, float-quantized, naive-quantized, mixed-precision"
-#define REGEX_PREFIX "re:"
 
 typedef struct {
     uint32_t bits, band, group;
@@ -18,7 +16,7 @@ typedef struct {
 
 typedef struct {
     const char *text;
-    pcre2_code *regex; /* NULL for the name of a module or a class */
+    name_regex *regex; /* NULL for the name of a module or a class */
     group_settings settings;
 } target;
 
@@ -65,11 +63,8 @@ static bool add_target(importer *self, const cJSON *name, group_settings setting
     if (!cJSON_IsString(name)) return refuse_setting(self, "targets", name, "names");
     target added = {name->valuestring, NULL, settings};
     if (text_starts_with(added.text, REGEX_PREFIX)) {
-        int code;
-        PCRE2_SIZE offset;
-        added.regex = pcre2_compile((PCRE2_SPTR)added.text + strlen(REGEX_PREFIX), PCRE2_ZERO_TERMINATED,
-                                    PCRE2_ANCHORED, &code, &offset, NULL);
-        if (!added.regex) return refuse_setting(self, "targets", name, "a valid regular expression");
+        added.regex = name_regex_compile(added.text, MATCH_START_OF_NAME, self->err);
+        if (!added.regex) return fail_in(self->err, "%s: the target \"%s\"", self->where, added.text);
     }
     targets->items = must_reserve(targets->items, &targets->capacity, targets->count + 1, sizeof added);
     targets->items[targets->count++] = added;
@@ -93,15 +88,6 @@ static bool read_group(importer *self, const cJSON *group, target_list *targets)
     return true;
 }
 
-static bool matches(const target *candidate, const char *module, bool *is_match, qerror *err) {
-    pcre2_match_data *data = must(pcre2_match_data_create(1, NULL));
-    int result = pcre2_match(candidate->regex, (PCRE2_SPTR)module, PCRE2_ZERO_TERMINATED, 0, 0, data, NULL);
-    pcre2_match_data_free(data);
-    *is_match = result >= 0;
-    return result >= PCRE2_ERROR_NOMATCH ||
-           fail(err, "the target \"%s\" takes too much work to match", candidate->text);
-}
-
 /* As in the library: the module's name, else the first regular expression in the alphabet, else the module's class. */
 static bool find_settings(importer *self, const target_list *targets, const group_settings **settings) {
     const char *module = self->module,
@@ -110,7 +96,8 @@ static bool find_settings(importer *self, const target_list *targets, const grou
     for (size_t i = 0; i < targets->count; i++) {
         const target *candidate = &targets->items[i];
         bool is_match = false;
-        if (candidate->regex && !matches(candidate, module, &is_match, self->err)) return false;
+        if (candidate->regex && !name_regex_match(candidate->regex, module, &is_match, self->err))
+            return fail_in(self->err, "%s: the target \"%s\"", self->where, candidate->text);
         if (is_match && (!by_regex || strcmp(candidate->text, by_regex->text) <= 0)) by_regex = candidate;
         if (strcmp(candidate->text, module) == 0) by_name = candidate;
         if (strcmp(candidate->text, kind) == 0) by_class = candidate;
@@ -197,7 +184,7 @@ bool import_compressed_tensors(importer *self) {
     ok = ok && for_each_module(self, ".weight_packed", read_module, &targets) &&
          for_each_module(self, ".weight", read_unpacked_module, &targets);
     for (size_t i = 0; i < targets.count; i++)
-        pcre2_code_free(targets.items[i].regex);
+        name_regex_free(targets.items[i].regex);
     free(targets.items);
     return ok;
 }

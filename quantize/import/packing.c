@@ -1,5 +1,6 @@
 #include "quantize/import/packing.h"
 
+#include "common/half.h"
 #include "common/vectorize.h"
 #include "format/foreign.h"
 
@@ -8,12 +9,6 @@
 
 /* A thread takes this many rows at a time: in AWQ's layout, they fill a cache line. */
 enum { TASK_ROWS = 128, WORD_NIBBLES = 8, TILE_ROWS = 8, ROW_LANES = 4 };
-
-static uint32_t word_at(const uint8_t *bytes, size_t index) {
-    uint32_t word;
-    memcpy(&word, bytes + index * sizeof word, sizeof word);
-    return word;
-}
 
 /* Eight codes fill `bits` whole bytes. Halving them three times gives each a byte of its own. */
 VECTORIZED static void unpack_stream(const uint8_t *restrict stream, size_t count, uint32_t bits,

@@ -169,6 +169,16 @@ def test_a_checkpoint_decodes_to_its_librarys_values_and_runs(
         )
 
 
+def test_a_quantized_head_is_exported_untied(programs, tmp_path):
+    folder, out = tmp_path / "in", tmp_path / "out.qm"
+    write.quanto(random_model("tied", torch.float32), folder, weights="qint4", exclude=None)
+    programs.run("qpack", folder, out)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(programs.export(out, tmp_path / "floats"))
+    assert not exported.config.tie_word_embeddings
+    with torch.no_grad():
+        assert mean_kl(exported(torch.tensor([TOKENS])).logits[0], programs.logits(out, TOKENS)) < 1e-4
+
+
 def bare_modules(config, shapes):
     """The layers of a checkpoint under their saved names, which transformers would fuse or does not know."""
     torch.manual_seed(0)

@@ -238,8 +238,8 @@ TEST(gptq_holds_act_order_and_a_zero_point_of_0) {
         for (size_t column = 0; column < SIDE; column++) {
             size_t at = (size_t)groups[column] * SIDE + row;
             float code = (float)(codes[column / FIELDS * SIDE + row] >> column % FIELDS * BITS & 15);
-            assert_true(ours[column] ==
-                        (code - (float)stream_field(zeros, at, BITS)) * float_of_f16(half_at(scales, at)));
+            float zero = (float)(word_at(zeros, at / FIELDS) >> at % FIELDS * BITS & 15);
+            assert_true(ours[column] == (code - zero) * float_of_f16(half_at(scales, at)));
         }
     }
     qfile_close(file);
@@ -326,6 +326,20 @@ static void expect_edit(const char *before, const cJSON *quantization, bool to_f
     buffer_free(&config);
 }
 
+static void expect_untied(const char *before, const char *after) {
+    buffer config = {0};
+    buffer_append_text(&config, before);
+    config_untie(&config);
+    assert_string_equal(config.data, after);
+    buffer_free(&config);
+}
+
+TEST(a_config_is_untied_at_every_depth) {
+    expect_untied("{\"tie_word_embeddings\" : true, \"a\": 1.0}", "{\"tie_word_embeddings\" : false, \"a\": 1.0}");
+    expect_untied("{\"text\": {\"tie_word_embeddings\": true}}",
+                  "{\"text\": {\"tie_word_embeddings\": false},\n  \"tie_word_embeddings\": false\n}\n");
+}
+
 TEST(a_config_keeps_its_spelling) {
     expect_edit("{\"a\": 1.0, \"quantization_config\": {\"b\": [\"}\\\"\", NaN]}, \"dtype\" : \"float16\"}", NULL, true,
                 "{\"a\": 1.0, \"dtype\" : \"float32\"}");
@@ -360,6 +374,7 @@ int main(void) {
         cmocka_unit_test(the_program_explains_itself_and_leaves_nothing_after_a_failure),
         cmocka_unit_test(rows_become_streams_at_every_width),
         cmocka_unit_test(a_config_keeps_its_spelling),
+        cmocka_unit_test(a_config_is_untied_at_every_depth),
         cmocka_unit_test(names_stay_text_in_patterns),
     };
     return cmocka_run_group_tests(tests, save_llama, NULL);
