@@ -1,5 +1,12 @@
 # qpack, qrun and qinfo. docs/development.md lists the targets.
 
+SANITIZED_CFLAGS := -O1 -g1 -w -DPLAIN_LOOPS -fsanitize=address,undefined -fno-sanitize-recover=all
+ifdef SANITIZE # with no warnings, since the sanitizers cause false ones
+BUILD  ?= build/sanitized
+CFLAGS := $(SANITIZED_CFLAGS)
+NVCC   :=
+endif
+
 BUILD  ?= build
 PREFIX ?= /usr/local
 CFLAGS ?= -O2 -g
@@ -25,7 +32,7 @@ announce = @mkdir -p $(@D); echo "  $(1) $@"
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
 sources = $(filter-out %_main.c %_tmpl.c,$(wildcard $(addsuffix /*.c,$(1))))
 
-.PHONY: all deps demo install clean
+.PHONY: all deps demo clean
 $(V).SILENT: # make V=1 shows the commands
 .DELETE_ON_ERROR:
 .SUFFIXES:
@@ -130,12 +137,10 @@ demo:
 	printf '\n> %s\n' '$(DEMO_PROMPT)'
 	$(BUILD)/bin/qrun $(BUILD)/smol.qm --prompt '$(DEMO_PROMPT)' --max-new-tokens 120
 
-install: all
-	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
-
 clean:
 	rm -rf $(BUILD)
 
+include common/release.mk
 include tests/tests.mk
 
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,66 +1,23 @@
 #include "common/cores.h"
 
-#include "common/file.h"
-#include "common/memory.h"
+#include "common/cgroup.h"
 
 #include <math.h>
 #include <omp.h>
 #include <sched.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum {
-    MAX_REPORT_BYTES = 1 << 16,
     /* The second thread of a core adds little arithmetic and no bandwidth. On a larger machine, waiting for it costs
      * more than that. */
     MOST_CPUS_WITH_SIBLINGS = 8,
 };
 
-/* The number at `index` among those in a file, or NaN. */
-static double number_in(const char *path, int index) {
-    buffer text = {0};
-    qerror missing;
-    double number = NAN;
-    if (file_read_all(path, MAX_REPORT_BYTES, &text, &missing)) {
-        char *start = text.data, *end;
-        for (int i = 0; i <= index; i++, start = end) {
-            number = strtod(start, &end);
-            if (end == start) number = NAN;
-        }
-    }
-    buffer_free(&text);
-    return number;
-}
-
-/* A quota binds every group below it. In a container, the folders above its own group's are not there. */
-static double quota_of_group(arena *pool, const char *mount, char *group, bool is_version_2) {
-    double least = INFINITY;
-    for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
-        *end = '\0';
-        const char *folder = arena_format(pool, "%s%s", mount, group);
-        const char *quota = arena_format(pool, "%s/%s", folder, is_version_2 ? "cpu.max" : "cpu.cfs_quota_us");
-        const char *period = is_version_2 ? quota : arena_format(pool, "%s/cpu.cfs_period_us", folder);
-        double cores = number_in(quota, 0) / number_in(period, is_version_2);
-        if (cores > 0) least = fmin(least, cores); /* no quota is "max" or -1 */
-    }
-    return least;
-}
-
-/* Each line is "number:controllers:group". Version 2 names no controllers. */
-static double least_quota(arena *pool, const char *root) {
-    buffer lines = {0};
-    qerror missing;
-    double least = INFINITY;
-    bool listed = file_read_all(arena_format(pool, "%s/proc/self/cgroup", root), MAX_REPORT_BYTES, &lines, &missing);
-    for (char *rest = listed ? lines.data : NULL, *group; (group = strsep(&rest, "\n"));) {
-        strsep(&group, ":");
-        const char *controllers = strsep(&group, ":");
-        if (!group || (*controllers && !strstr(arena_format(pool, ",%s,", controllers), ",cpu,"))) continue;
-        const char *mount = arena_format(pool, "%s/sys/fs/cgroup%s", root, *controllers ? "/cpu" : "");
-        least = fmin(least, quota_of_group(pool, mount, group, !*controllers));
-    }
-    buffer_free(&lines);
-    return least;
+/* In cores. No quota is "max" or -1. */
+static double cpu_quota(arena *pool, const char *folder, bool is_version_2) {
+    const char *quota = arena_format(pool, "%s/%s", folder, is_version_2 ? "cpu.max" : "cpu.cfs_quota_us");
+    const char *period = is_version_2 ? quota : arena_format(pool, "%s/cpu.cfs_period_us", folder);
+    return reported_number(quota, "", 0) / reported_number(period, "", is_version_2);
 }
 
 /* A core goes by the first CPU on it. */
@@ -73,8 +30,8 @@ static int count_cores(arena *pool, const char *root) {
     CPU_ZERO(&cores);
     for (size_t cpu = 0; cpu < CPU_SETSIZE; cpu++) {
         if (!CPU_ISSET(cpu, &allowed)) continue;
-        double first = number_in(
-            arena_format(pool, "%s/sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list", root, cpu), 0);
+        double first = reported_number(
+            arena_format(pool, "%s/sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list", root, cpu), "", 0);
         CPU_SET(first >= 0 ? (size_t)first : cpu, &cores);
     }
     return CPU_COUNT(&cores);
@@ -82,7 +39,7 @@ static int count_cores(arena *pool, const char *root) {
 
 uint32_t usable_cores(const char *root) {
     arena pool = {0};
-    double cores = fmin(count_cores(&pool, root), fmax(round(least_quota(&pool, root)), 1));
+    double cores = fmin(count_cores(&pool, root), fmax(round(cgroup_least_limit(root, "cpu", cpu_quota)), 1));
     arena_free(&pool);
     return (uint32_t)cores;
 }

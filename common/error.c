@@ -3,7 +3,6 @@
 #include "common/text.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 
 void error_set(qerror *err, const char *format, ...) {
     va_list args;
@@ -21,8 +20,8 @@ void error_add_context(qerror *err, const char *format, ...) {
     error_set(err, "%s: %s", context.message, cause.message);
 }
 
-void error_print(const char *program, const qerror *err) {
-    fprintf(stderr, "%s: ", program);
-    text_print_line(stderr, err->message);
-    fputc('\n', stderr);
+void error_print(FILE *stream, const char *program, const qerror *err) {
+    fprintf(stream, "%s: ", program);
+    text_print_line(stream, err->message);
+    fputc('\n', stream);
 }

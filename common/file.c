@@ -21,7 +21,7 @@ bool input_open(input_file *file, const char *path, qerror *err) {
         close(descriptor);
         return fail(err, "%s: expected a file, found %s", path, path_is_folder(path) ? "a folder" : "a pipe or device");
     }
-    *file = (input_file){must_format("%s", path), descriptor, (uint64_t)status.st_size};
+    *file = (input_file){must_format("%s", path), descriptor, (uint64_t)status.st_size, status.st_mtim};
     return true;
 }
 
@@ -33,6 +33,15 @@ bool input_read(const input_file *file, uint64_t offset, void *bytes, size_t siz
         done += (size_t)got;
     }
     return true;
+}
+
+bool input_check_unchanged(const input_file *file, qerror *err) {
+    struct stat now;
+    if (fstat(file->descriptor, &now) != 0) return fail(err, "%s: %s", file->path, strerror(errno));
+    return ((uint64_t)now.st_size == file->size && now.st_mtim.tv_sec == file->modified.tv_sec &&
+            now.st_mtim.tv_nsec == file->modified.tv_nsec) ||
+           fail(err, "%s: the file was %s while in use; start again when it is whole", file->path,
+                (uint64_t)now.st_size < file->size ? "cut short" : "changed");
 }
 
 void input_append_stamp(const input_file *file, buffer *out) {
@@ -51,7 +60,11 @@ void input_close(input_file *file) {
 }
 
 bool stream_read_all(int descriptor, const char *name, size_t limit, buffer *out, qerror *err) {
-    for (size_t start = out->size; out->size - start <= limit;) {
+    struct stat status;
+    size_t known = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) ? (size_t)status.st_size : 0;
+    if (known <= limit)
+        out->data = must_reserve(out->data, &out->capacity, out->size + known + STREAM_STEP_BYTES + 1, 1);
+    for (size_t start = out->size; MAX_OF(out->size - start, known) <= limit;) {
         size_t before = out->size;
         ssize_t got = read(descriptor, buffer_extend(out, STREAM_STEP_BYTES), STREAM_STEP_BYTES);
         buffer_truncate(out, before + (size_t)MAX_OF(got, 0));

@@ -4,16 +4,21 @@
 #include "common/buffer.h"
 
 #include <stdint.h>
+#include <time.h>
 
 /* A regular file, open for reads at any offset from any thread. A zeroed one is closed. */
 typedef struct {
     char *path;
     int descriptor;
     uint64_t size;
+    struct timespec modified;
 } input_file;
 
 bool input_open(input_file *file, const char *path, qerror *err);
 bool input_read(const input_file *file, uint64_t offset, void *bytes, size_t size, qerror *err);
+
+/* Fails if the file was written since it was opened, so that what was read of it may not belong together. */
+bool input_check_unchanged(const input_file *file, qerror *err);
 
 /* Appends bytes that change whenever the file is written or replaced. */
 void input_append_stamp(const input_file *file, buffer *out);

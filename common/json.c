@@ -4,23 +4,41 @@
 #include "common/memory.h"
 #include "common/name_index.h"
 #include "common/text.h"
+#include "common/wrong_file.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-static void error_at(const char *text, size_t first_line, size_t offset, const char *problem, qerror *err) {
-    size_t line = first_line, column = 1;
-    for (size_t i = 0; i < offset; i++) {
-        bool starts_character = (text[i] & 0xc0) != 0x80;
-        line += text[i] == '\n';
-        column = text[i] == '\n' ? 1 : column + starts_character;
-    }
-    error_set(err, "line %zu, column %zu: %s", line, column, problem);
+static void *allocate(size_t bytes) {
+    return must(malloc(bytes));
 }
 
-#define fail_at(...) (error_at(__VA_ARGS__), always_false())
+/* Left to itself, cJSON takes a lack of memory for a mistake in the text, or silently leaves a member out. */
+[[gnu::constructor]] static void end_when_out_of_memory(void) {
+    cJSON_InitHooks(&(cJSON_Hooks){allocate, free});
+}
+
+/* Counts before anything is allocated. `most_tensors` is 0 for a text that lists none. */
+static bool check_limits(const char *text, size_t size, size_t most_tensors, qerror *err) {
+    size_t depth = 0, values = 0, members = 0;
+    for (size_t at = 0; at < size; at++) {
+        char found = text[at];
+        if (found == '"')
+            for (at++; at < size && text[at] != '"'; at++)
+                at += text[at] == '\\';
+        if (found == ']' || found == '}') depth -= depth > 0;
+        if (found != ',' && found != '[' && found != '{') continue;
+        depth += found != ',';
+        members += most_tensors && depth == 1;
+        if (depth > CJSON_NESTING_LIMIT) return fail(err, "the JSON nests deeper than %d levels", CJSON_NESTING_LIMIT);
+        if (members > most_tensors) return fail(err, "more than %zu tensors", most_tensors);
+        if (++values > JSON_MAX_VALUES + members * JSON_VALUES_PER_TENSOR)
+            return fail(err, "the JSON has more than %d values", JSON_MAX_VALUES);
+    }
+    return true;
+}
 
 /* cJSON reads a malformed \u escape as NUL, and NUL ends its strings. */
 static bool is_safe_unicode_escape(const char *digits) {
@@ -76,7 +94,8 @@ static const char *name_mistake(const buffer *text, size_t offset) {
     return offset < text->size ? "not valid JSON" : "the JSON ends too early";
 }
 
-cJSON *json_parse_line(const char *text, size_t size, size_t first_line, qerror *err) {
+static cJSON *parse(const char *text, size_t size, size_t first_line, size_t most_tensors, qerror *err) {
+    if (!check_limits(text, size, most_tensors, err)) return NULL;
     size_t mark = text_bom_bytes(text, size);
     buffer ended = {0}, prepared = {0};
     buffer_append(&ended, size ? text + mark : "", size - mark);
@@ -94,19 +113,31 @@ cJSON *json_parse_line(const char *text, size_t size, size_t first_line, qerror 
 }
 
 cJSON *json_parse(const char *text, size_t size, qerror *err) {
-    return json_parse_line(text, size, 1, err);
+    return parse(text, size, 1, 0, err);
+}
+
+cJSON *json_parse_line(const char *text, size_t size, size_t first_line, qerror *err) {
+    return parse(text, size, first_line, 0, err);
+}
+
+cJSON *json_parse_tensors(const char *text, size_t size, size_t most_tensors, qerror *err) {
+    return parse(text, size, 1, most_tensors, err);
+}
+
+static cJSON *parse_object(const buffer *text, qerror *err) {
+    cJSON *value =
+        check_file_kind(text->data, text->size, "JSON", err) ? json_parse(text->data, text->size, err) : NULL;
+    if (!value || cJSON_IsObject(value)) return value;
+    error_set(err, "expected a JSON object");
+    cJSON_Delete(value);
+    return NULL;
 }
 
 cJSON *json_read_object(const char *path, qerror *err) {
     buffer text = {0};
     cJSON *value = NULL;
     if (file_read_all(path, JSON_MAX_FILE_BYTES, &text, err)) {
-        value = json_parse(text.data, text.size, err);
-        if (value && !cJSON_IsObject(value)) {
-            error_set(err, "expected a JSON object");
-            cJSON_Delete(value);
-            value = NULL;
-        }
+        value = parse_object(&text, err);
         if (!value) error_add_context(err, "%s", path);
     }
     buffer_free(&text);
@@ -198,31 +229,52 @@ bool json_need_choice(const cJSON *object, const char *key, const char *const *n
     return fail(err, "\"%s\" is \"%s\", which this release does not implement", key, name);
 }
 
+/* JSON allows DEL and U+0080 to U+009F in a string, but some terminals obey them. */
+static void append_harmless(buffer *out, const char *json, size_t size) {
+    size_t copied = 0;
+    for (size_t at = 0; at < size; at++) {
+        bool is_c1 = json[at] == '\xc2' && at + 1 < size && (json[at + 1] & 0xe0) == 0x80;
+        if (!is_c1 && json[at] != '\x7f') continue;
+        buffer_append(out, json + copied, at - copied);
+        at += is_c1;
+        buffer_printf(out, "\\u%04x", (unsigned char)json[at]);
+        copied = at + 1;
+    }
+    buffer_append(out, json + copied, size - copied);
+}
+
 void json_append_string(buffer *out, const char *text, size_t size) {
     static const char raw[] = "\"\\\b\f\n\r\t", escaped[] = "\"\\bfnrt";
-    buffer_append_text(out, "\"");
+    buffer quoted = {0};
+    buffer_append_text(&quoted, "\"");
     for (size_t i = 0; i < size; i++) {
         const char *special = text[i] ? strchr(raw, text[i]) : NULL;
         if (special)
-            buffer_printf(out, "\\%c", escaped[special - raw]);
+            buffer_printf(&quoted, "\\%c", escaped[special - raw]);
         else if ((unsigned char)text[i] < 0x20)
-            buffer_printf(out, "\\u%04x", (unsigned)text[i]);
+            buffer_printf(&quoted, "\\u%04x", (unsigned)text[i]);
         else
-            buffer_append(out, text + i, 1);
+            buffer_append(&quoted, text + i, 1);
     }
-    buffer_append_text(out, "\"");
+    buffer_append_text(&quoted, "\"");
+    append_harmless(out, quoted.data, quoted.size);
+    buffer_free(&quoted);
+}
+
+static void append_printed(buffer *out, cJSON *value, char *(*print)(const cJSON *)) {
+    char *text = must(print(value));
+    cJSON_Delete(value);
+    append_harmless(out, text, strlen(text));
+    free(text);
 }
 
 void json_append_and_delete(buffer *out, cJSON *value) {
-    char *text = must(cJSON_PrintUnformatted(value));
-    buffer_append_text(out, text);
-    free(text);
-    cJSON_Delete(value);
+    append_printed(out, value, cJSON_PrintUnformatted);
 }
 
 void json_print_and_delete(cJSON *value) {
-    char *text = must(cJSON_Print(value));
-    puts(text);
-    free(text);
-    cJSON_Delete(value);
+    buffer text = {0};
+    append_printed(&text, value, cJSON_Print);
+    puts(text.data);
+    buffer_free(&text);
 }

@@ -1,5 +1,6 @@
 #include "common/memory.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdckdint.h>
 #include <stdio.h>
@@ -21,8 +22,12 @@ struct arena_block {
 
 void *must(void *allocation) {
     if (allocation) return allocation;
-    fputs("out of memory\n", stderr);
-    exit(EXIT_FAILURE);
+#pragma omp critical(out_of_memory) /* one thread reports it and cleans up, while the others wait */
+    {
+        fprintf(stderr, "%s: out of memory; free some, or raise the process's limit\n", program_invocation_short_name);
+        exit(EXIT_FAILURE);
+    }
+    unreachable();
 }
 
 void *must_alloc(size_t count, size_t size) {

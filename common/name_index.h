@@ -11,6 +11,6 @@ typedef struct {
 /* The items must stay where they are. Returns a name that two of them share, or NULL. */
 const char *name_index_build(name_index *index, void *items, size_t count, size_t item_bytes);
 
-/* The item, or NULL. */
+/* The last item of that name, or NULL. */
 void *name_index_find(const name_index *index, const char *name);
 void name_index_free(name_index *index);

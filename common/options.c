@@ -1,14 +1,17 @@
 #include "common/options.h"
 
+#include "common/memory.h"
 #include "common/text.h"
 #include "common/version.h"
 
 #include <assert.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <getopt.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { FIRST_CODE = 256, HELP_CODE = 'h', VERSION_CODE = FIRST_CODE - 1, HELP_COLUMN = 28 };
 
@@ -19,7 +22,7 @@ void usage_error(const command_line *line, const char *format, ...) {
     vsnprintf(problem.message, sizeof problem.message, format, args);
     va_end(args);
     error_set(&err, "%s (see %s --help)", problem.message, line->program);
-    error_print(line->program, &err);
+    error_print(stderr, line->program, &err);
     exit(EXIT_USAGE);
 }
 
@@ -29,7 +32,7 @@ int exit_status(const command_line *line, bool ok, const qerror *err) {
         ok = fail(&unwritten, "cannot write the output: %s", strerror(errno));
         err = &unwritten;
     }
-    if (!ok) error_print(line->program, err);
+    if (!ok) error_print(stderr, line->program, err);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
@@ -38,9 +41,10 @@ static void print_help(const command_line *line) {
     for (const option *entry = line->options; entry->name; entry++) {
         int width = entry->letter ? printf("  -%c, ", entry->letter) : printf("      ");
         width += printf("--%s %s", entry->name, entry->value ? entry->value : "");
-        printf("%*s%s\n", width < HELP_COLUMN ? HELP_COLUMN - width : 1, "", entry->help);
+        printf("%*s%s\n", MAX_OF(HELP_COLUMN - width, 2), "", entry->help);
     }
-    printf("  -h, --help\n      --version\n\n%s", line->examples);
+    printf("%-*sprint this text\n%-*sprint the release\n\n%s", HELP_COLUMN, "  -h, --help", HELP_COLUMN,
+           "      --version", line->examples);
 }
 
 static int parse_choice(const command_line *line, const option *entry, const char *word) {
@@ -89,7 +93,14 @@ static void add_operand(command_line *line, size_t *count, const char *word) {
     line->operands[(*count)++] = word;
 }
 
+/* The number of a closed stream would go to the next file that is opened, and our messages into that file. */
+static void occupy_closed_streams(void) {
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++)
+        if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+}
+
 void command_line_parse(command_line *line, int argc, char **argv) {
+    occupy_closed_streams();
     struct option longs[MAX_OPTIONS + 3] = {{"help", no_argument, NULL, HELP_CODE},
                                             {"version", no_argument, NULL, VERSION_CODE}};
     char shorts[2 * MAX_OPTIONS + 4] = "-:h"; /* operands come in order, as code 1; a missing value gives ':' */

@@ -1,5 +1,6 @@
 #include "common/output.h"
 
+#include "common/litter.h"
 #include "common/memory.h"
 #include "common/text.h"
 
@@ -15,60 +16,38 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { WRITEBACK_BYTES = 8 << 20, MAX_OPEN = 2 };
+#define PARTIAL_SUFFIX ".partial"
 
-static const char *_Atomic unfinished_paths[MAX_OPEN];
+enum { WRITEBACK_BYTES = 8 << 20 };
 
-static void remove_unfinished(void) {
-    for (size_t i = 0; i < MAX_OPEN; i++) {
-        const char *path = unfinished_paths[i];
-        if (path) unlink(path);
-    }
-}
-
-static void replace_unfinished(const char *old, const char *new) {
-    size_t i = 0;
-    while (i < MAX_OPEN && unfinished_paths[i] != old)
-        i++;
-    if (i < MAX_OPEN) unfinished_paths[i] = new;
-}
-
-static void remove_unfinished_and_stop(int number) {
-    remove_unfinished();
-    raise(number);
-}
-
-static void clean_up_on_any_exit(void) {
-    static bool installed;
-    if (installed) return;
-    installed = true;
-    atexit(remove_unfinished);
-    signal(SIGXFSZ, SIG_IGN); /* a file size limit then fails the write, with a message */
-    const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
-    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
-        struct sigaction action;
-        if (sigaction(numbers[i], NULL, &action) != 0 || action.sa_handler != SIG_DFL) continue; /* as under nohup */
-        action = (struct sigaction){.sa_handler = remove_unfinished_and_stop, .sa_flags = (int)SA_RESETHAND};
-        sigaction(numbers[i], &action, NULL);
-    }
-}
-
-static bool fail_with_errno(const char *path, qerror *err) {
+bool fail_to_write(const char *path, qerror *err) {
     return fail(err, "cannot write %s: %s", path, strerror(errno));
+}
+
+bool output_lock(int descriptor) {
+    return flock(descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 /* The name is checked after locking because the lock's last holder may just have renamed the file. */
 static bool lock_partial(int descriptor, const char *partial_path) {
     struct stat locked, named;
-    return flock(descriptor, LOCK_EX | LOCK_NB) == 0 && fstat(descriptor, &locked) == 0 &&
-           stat(partial_path, &named) == 0 && locked.st_ino == named.st_ino;
+    return output_lock(descriptor) && fstat(descriptor, &locked) == 0 && stat(partial_path, &named) == 0 &&
+           locked.st_ino == named.st_ino;
+}
+
+bool output_check_spares(const char *path, const char *input, qerror *err) {
+    if (!path || !input) return true;
+    char *partial_path = must_format("%s" PARTIAL_SUFFIX, path);
+    bool spares = !path_is_same_file(path, input) && !path_is_same_file(partial_path, input);
+    free(partial_path);
+    return spares || fail(err, "writing %s would overwrite the input %s; name another file", path, input);
 }
 
 bool output_reserve(const output_file *file, uint64_t bytes, qerror *err) {
     struct stat status;
     struct statvfs disk;
     if (fstat(file->descriptor, &status) != 0 || fstatvfs(file->descriptor, &disk) != 0)
-        return fail_with_errno(file->path, err);
+        return fail_to_write(file->path, err);
     uint64_t available = (uint64_t)disk.f_bavail * disk.f_frsize + (uint64_t)status.st_blocks * S_BLKSIZE;
     return available >= bytes || !disk.f_blocks ||
            fail(err, "cannot write %s: it needs %s, and the disk has %s free", file->path, text_of_bytes(bytes).text,
@@ -80,12 +59,11 @@ void output_allocate(const output_file *file, uint64_t bytes) {
 }
 
 bool output_truncate(const output_file *file, uint64_t bytes, qerror *err) {
-    return ftruncate(file->descriptor, (off_t)bytes) == 0 || fail_with_errno(file->path, err);
+    return ftruncate(file->descriptor, (off_t)bytes) == 0 || fail_to_write(file->path, err);
 }
 
 void output_keep_if_stopped(const output_file *file, bool keep) {
-    replace_unfinished(file->partial_path, NULL);
-    if (!keep) replace_unfinished(NULL, file->partial_path);
+    (keep ? litter_forget : litter_add)(file->partial_path);
 }
 
 input_file output_as_input(const output_file *file) {
@@ -96,20 +74,21 @@ uint8_t *output_map(const output_file *file, uint64_t bytes, qerror *err) {
     errno = posix_fallocate(file->descriptor, 0, (off_t)bytes); /* or a full disk would show as SIGBUS */
     void *mapping = errno ? MAP_FAILED : mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file->descriptor, 0);
     if (mapping != MAP_FAILED) return mapping;
-    fail_with_errno(file->path, err);
+    fail_to_write(file->path, err);
     return NULL;
 }
 
 bool output_reopen(output_file *file, const char *path, qerror *err) {
     struct stat old;
-    if (stat(path, &old) == 0 && !S_ISREG(old.st_mode))
+    bool is_replacement = stat(path, &old) == 0;
+    if (is_replacement && !S_ISREG(old.st_mode))
         return fail(err, "cannot write %s: it is %s; name a file", path,
                     S_ISDIR(old.st_mode) ? "a folder" : "a device");
-    char *partial_path = must_format("%s.partial", path);
+    char *partial_path = must_format("%s" PARTIAL_SUFFIX, path);
     int descriptor = open(partial_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (descriptor < 0 || !lock_partial(descriptor, partial_path)) {
         if (descriptor < 0)
-            fail_with_errno(path, err);
+            fail_to_write(path, err);
         else {
             error_set(err, "cannot write %s: another process is writing it", path);
             close(descriptor);
@@ -118,7 +97,8 @@ bool output_reopen(output_file *file, const char *path, qerror *err) {
         return false;
     }
     *file = (output_file){must_format("%s", path), partial_path, descriptor};
-    clean_up_on_any_exit();
+    signal(SIGXFSZ, SIG_IGN); /* a file size limit then fails the write, with a message */
+    if (is_replacement) fchmod(descriptor, (old.st_mode & 0777) | S_IWUSR); /* a private file stays private */
     return true;
 }
 
@@ -133,7 +113,7 @@ bool output_open(output_file *file, const char *path, uint64_t expected_bytes, q
 bool output_write(const output_file *file, uint64_t offset, const void *bytes, size_t size, qerror *err) {
     for (size_t done = 0; done < size;) {
         ssize_t written = pwrite(file->descriptor, (const char *)bytes + done, size - done, (off_t)(offset + done));
-        if (written < 0) return fail_with_errno(file->path, err);
+        if (written < 0) return fail_to_write(file->path, err);
         done += (size_t)written;
     }
     /* The disk then works while we do, and the final sync has little left. Other threads may still be filling the
@@ -162,7 +142,7 @@ static void sync_folder_of(char *path) {
 
 bool output_commit(output_file *file, qerror *err) {
     if (fsync(file->descriptor) != 0 || rename(file->partial_path, file->path) != 0)
-        return fail_with_errno(file->path, err);
+        return fail_to_write(file->path, err);
     sync_folder_of(file->path);
     output_suspend(file);
     return true;

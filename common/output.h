@@ -4,11 +4,14 @@
 #include "common/file.h"
 
 /* The bytes go to "<path>.partial", which a failure, Ctrl-C or a termination signal removes. After a crash, the next
- * attempt takes that file over. A zeroed output_file is closed. A process has two open at most. */
+ * attempt takes that file over. A zeroed output_file is closed. */
 typedef struct {
     char *path, *partial_path;
     int descriptor;
 } output_file;
+
+/* Fails if writing `path` would destroy the file `input`. Either may be NULL. */
+bool output_check_spares(const char *path, const char *input, qerror *err);
 
 /* Fails at once if the disk lacks `expected_bytes`, or if another process is writing the same path. */
 bool output_open(output_file *file, const char *path, uint64_t expected_bytes, qerror *err);
@@ -44,3 +47,9 @@ void output_discard(output_file *file);
 void output_suspend(output_file *file);
 
 bool output_whole_file(const char *path, const void *bytes, size_t size, qerror *err);
+
+/* False if another process holds the lock. A file system that has no locks goes without. */
+bool output_lock(int descriptor);
+
+/* Fails with errno's reason. */
+bool fail_to_write(const char *path, qerror *err);

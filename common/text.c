@@ -30,6 +30,16 @@ bool text_is_utf16(const char *text, size_t size) {
     return size >= 2 && (memcmp(text, "\xff\xfe", 2) == 0 || memcmp(text, "\xfe\xff", 2) == 0);
 }
 
+void error_at(const char *text, size_t first_line, size_t offset, const char *problem, qerror *err) {
+    size_t line = first_line, column = 1;
+    for (size_t i = 0; i < offset; i++) {
+        bool starts_character = (text[i] & 0xc0) != 0x80;
+        line += text[i] == '\n';
+        column = text[i] == '\n' ? 1 : column + starts_character;
+    }
+    error_set(err, "line %zu, column %zu: %s", line, column, problem);
+}
+
 bool text_starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }

@@ -1,6 +1,8 @@
 /* UTF-8, and text on its way to a person. */
 #pragma once
 
+#include "common/error.h"
+
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -13,6 +15,10 @@ size_t text_bom_bytes(const char *text, size_t size);
 
 /* Whether it starts with one of UTF-16's byte order marks. */
 bool text_is_utf16(const char *text, size_t size);
+
+/* Fails with "line L, column C: <problem>" for the byte at `offset` of a text that starts on `first_line`. */
+#define fail_at(...) (error_at(__VA_ARGS__), always_false())
+void error_at(const char *text, size_t first_line, size_t offset, const char *problem, qerror *err);
 
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);

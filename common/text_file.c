@@ -2,15 +2,20 @@
 
 #include "common/file.h"
 #include "common/text.h"
+#include "common/wrong_file.h"
 
 #include <string.h>
 
 bool text_check(const char *text, size_t size, const char *name, qerror *err) {
     size_t valid = text_valid_utf8(text, size), before_nul = strnlen(text, size);
     if (text_is_utf16(text, size)) return fail(err, "%s: the text is UTF-16; save it as UTF-8", name);
-    if (before_nul < size)
-        return fail(err, "%s: byte %zu is NUL, as in a binary file; expected UTF-8 text", name, before_nul + 1);
-    return valid == size || fail(err, "%s: byte %zu is not valid UTF-8; save the text as UTF-8", name, valid + 1);
+    if (before_nul == size && valid == size) return true;
+    size_t mark = text_bom_bytes(text, size);
+    if (before_nul < valid)
+        error_at(text + mark, 1, before_nul - mark, "a NUL byte, as in a binary or UTF-16 file; expected UTF-8", err);
+    else
+        error_at(text + mark, 1, valid - mark, "not valid UTF-8; save the text as UTF-8", err);
+    return fail_in(err, "%s", name);
 }
 
 void text_unify(buffer *text) {
@@ -22,7 +27,10 @@ void text_unify(buffer *text) {
 }
 
 bool text_file_read(const char *path, size_t limit, buffer *text, qerror *err) {
-    if (!file_read_all(path, limit, text, err) || !text_check(text->data, text->size, path, err)) return false;
+    if (!file_read_all(path, limit, text, err)) return false;
+    if (!is_web_page(text->data, text->size) && !check_file_kind(text->data, text->size, "text", err))
+        return fail_in(err, "%s", path);
+    if (!text_check(text->data, text->size, path, err)) return false;
     text_unify(text);
     return strspn(text->data, " \t\n") < text->size || fail(err, "%s: the text is empty", path);
 }

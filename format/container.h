@@ -1,6 +1,8 @@
 /* The fixed structures of a .qm file (SPEC.md, "The container"), shared by its reader and its writer. */
 #pragma once
 
+#include "common/error.h"
+
 #include <assert.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -25,7 +27,8 @@ enum {
     QM_FORMAT_VERSION = 1,
     QM_MAX_CHUNK_BYTES = 1 << 20,
     QM_MAX_SECTIONS = 256,
-    QM_MAX_SECTION_BYTES = 256 << 20,
+    QM_MAX_SECTION_BYTES = 256 << 20, /* once decompressed, */
+    QM_MAX_SECTIONS_BYTES = 1 << 30,  /* and of all together */
 };
 
 typedef struct {
@@ -55,3 +58,6 @@ typedef struct {
 static_assert(sizeof(qm_header) == 64 && sizeof(qm_section) == 88 && sizeof(qm_chunk) == 16, "see SPEC.md");
 
 uint64_t qm_checksum(const void *bytes, size_t size);
+
+/* Adds the section's decompressed size to *total. Fails if either is past its limit. */
+bool qm_count_section(const qm_section *entry, uint64_t *total, qerror *err);

@@ -1,10 +1,10 @@
 #include "format/qfile.h"
 
-#include "common/file.h"
+#include "common/mapping.h"
 #include "common/memory.h"
 #include "common/name_index.h"
+#include "common/wrong_file.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -13,6 +13,8 @@
 #include <zstd.h>
 
 #define GET_ANOTHER "copy or pack the file again"
+
+enum { MAGIC_NAME_BYTES = 3 }; /* the rest of the magic shows whether line ends were converted */
 
 typedef struct {
     qm_section entry;
@@ -40,19 +42,24 @@ static uint64_t data_end(const qfile *file) {
 static bool read_header(qfile *file, qerror *err) {
     qm_header *header = &file->header;
     uint64_t size = file->input.size;
-    memcpy(header, file->mapping, MIN_OF(size, sizeof *header));
-    if (memcmp(header->magic, QM_MAGIC, sizeof header->magic) != 0)
-        return fail(err, "not a .qm file; qpack makes one from a checkpoint");
-    if (size < sizeof *header || header->checksum != qm_checksum(header, offsetof(qm_header, checksum)))
+    char start[TELLING_BYTES] = "";
+    if (!input_read(&file->input, 0, start, MIN_OF(size, sizeof start), err)) return false;
+    memcpy(header, start, sizeof *header);
+    if (memcmp(start, QM_MAGIC, MAGIC_NAME_BYTES) != 0)
+        return check_file_kind(start, size, "a .qm file", err) &&
+               fail(err, "not a .qm file; qpack makes one from a checkpoint");
+    if (size < sizeof *header) return fail(err, "the file was cut short in its header; " GET_ANOTHER);
+    if (memcmp(start, QM_MAGIC, sizeof QM_MAGIC) != 0 ||
+        header->checksum != qm_checksum(header, offsetof(qm_header, checksum)))
         return fail(err, "the header is damaged; " GET_ANOTHER);
     if (header->version != QM_FORMAT_VERSION)
         return fail(err, "the file has format version %" PRIu32 ", and this release reads version %d; upgrade qpack",
                     header->version, QM_FORMAT_VERSION);
     if (header->file_bytes != size)
-        return fail(err, "the file has %" PRIu64 " bytes, and should have %" PRIu64 "; " GET_ANOTHER, size,
-                    header->file_bytes);
-    if (header->section_count > QM_MAX_SECTIONS || header->data_bytes > size ||
-        data_end(file) + header->section_count * sizeof(qm_section) > size)
+        return fail(err, "the file %s: it has %" PRIu64 " bytes, and should have %" PRIu64 "; " GET_ANOTHER,
+                    size < header->file_bytes ? "was cut short" : "is too long", size, header->file_bytes);
+    if (header->section_count > QM_MAX_SECTIONS) return fail(err, "more than %d sections", QM_MAX_SECTIONS);
+    if (header->data_bytes > size || data_end(file) + header->section_count * sizeof(qm_section) > size)
         return fail(err, "the header's sizes do not fit the file");
     return true;
 }
@@ -65,15 +72,16 @@ static const section *find_section(const qfile *file, const char *name) {
 
 static bool read_directory(qfile *file, qerror *err) {
     size_t count = file->header.section_count;
-    uint64_t start = file->header.file_bytes - count * sizeof(qm_section), offset = data_end(file);
+    uint64_t start = file->header.file_bytes - count * sizeof(qm_section), offset = data_end(file), expanded = 0;
     if (qm_checksum(file->mapping + start, count * sizeof(qm_section)) != file->header.directory_checksum)
         return fail(err, "the directory is damaged; " GET_ANOTHER);
     file->sections = must_alloc(count, sizeof *file->sections);
     for (size_t i = 0; i < count; i++) {
         qm_section *entry = memcpy(&file->sections[i].entry, file->mapping + start + i * sizeof *entry, sizeof *entry);
         if (entry->name[sizeof entry->name - 1] || find_section(file, entry->name) != &file->sections[i] ||
-            entry->stored_bytes > start - offset || entry->bytes > QM_MAX_SECTION_BYTES)
+            entry->stored_bytes > start - offset)
             return fail(err, "entry %zu of the directory is not valid", i);
+        if (!qm_count_section(entry, &expanded, err)) return false;
         file->sections[i].offset = offset;
         offset += entry->stored_bytes;
     }
@@ -91,11 +99,11 @@ static bool read_section(const qfile *file, const char *name, buffer *out, qerro
     return true;
 }
 
-static cJSON *read_json(const qfile *file, const char *name, qerror *err) {
+static cJSON *read_json(const qfile *file, const char *name, size_t most_tensors, qerror *err) {
     buffer text = {0};
     cJSON *value = NULL;
     if (read_section(file, name, &text, err)) {
-        value = json_parse(text.data, text.size, err);
+        value = json_parse_tensors(text.data, text.size, most_tensors, err);
         if (!value) error_add_context(err, "section \"%s\"", name);
     }
     buffer_free(&text);
@@ -103,10 +111,9 @@ static cJSON *read_json(const qfile *file, const char *name, qerror *err) {
 }
 
 static bool read_index(qfile *file, qerror *err) {
-    file->index = read_json(file, SECTION_INDEX, err);
+    file->index = read_json(file, SECTION_INDEX, MAX_TENSORS, err);
     if (!file->index) return false;
-    if (!cJSON_IsArray(file->index) || cJSON_GetArraySize(file->index) > MAX_TENSORS)
-        return fail(err, "the index must be a list of at most %d tensors", MAX_TENSORS);
+    if (!cJSON_IsArray(file->index)) return fail(err, "the index must be a list");
     file->tensors = must_alloc((size_t)cJSON_GetArraySize(file->index), sizeof *file->tensors);
     size_t count = 0;
     uint64_t offset = sizeof(qm_header);
@@ -142,18 +149,15 @@ static bool read_chunks(qfile *file, qerror *err) {
 }
 
 static bool map_input(qfile *file, qerror *err) {
-    if (!file->input.size) return fail(err, "the file is empty");
-    void *mapping = mmap(NULL, file->input.size, PROT_READ, MAP_SHARED, file->input.descriptor, 0);
-    if (mapping == MAP_FAILED) return fail(err, "cannot map the file: %s", strerror(errno));
-    madvise(mapping, file->input.size, MADV_HUGEPAGE); /* what is not cached yet is then read into large pages */
-    file->mapping = mapping;
-    return true;
+    file->mapping = mapping_open(&file->input, file->input.size, err);
+    if (file->mapping) madvise(file->mapping, file->input.size, MADV_HUGEPAGE); /* for what is not cached yet */
+    return file->mapping;
 }
 
 qfile *qfile_open(const char *path, qerror *err) {
     qfile *file = must_alloc(1, sizeof *file);
     if (input_open(&file->input, path, err)) {
-        if (map_input(file, err) && read_header(file, err) && read_directory(file, err) && read_index(file, err) &&
+        if (read_header(file, err) && map_input(file, err) && read_directory(file, err) && read_index(file, err) &&
             read_chunks(file, err))
             return file;
         error_add_context(err, "%s", path);
@@ -171,7 +175,7 @@ qfile *qfile_over_memory(const char *name, uint8_t *bytes) {
 
 void qfile_close(qfile *file) {
     if (!file) return;
-    if (file->mapping && file->input.size) munmap(file->mapping, file->input.size);
+    if (file->mapping && file->input.size) mapping_close(file->mapping);
     input_close(&file->input);
     free(file->sections);
     cJSON_Delete(file->index);
@@ -258,6 +262,10 @@ bool qfile_check(const qfile *file, uint64_t offset, uint64_t bytes, qerror *err
                 qfile_path(file), tensor->name, chunk_start(file, damaged), file->chunks[damaged].end);
 }
 
+bool qfile_check_unchanged(const qfile *file, qerror *err) {
+    return file->input.descriptor < 0 || input_check_unchanged(&file->input, err);
+}
+
 bool qfile_read_floats(const qfile *file, const qtensor *tensor, float *values, qerror *err) {
     assert(!tensor->is_matrix && tensor->type->is_float);
     if (!qfile_check(file, tensor->offset, tensor->bytes, err)) return false;
@@ -278,7 +286,7 @@ bool qfile_read_section(const qfile *file, const char *name, buffer *out, qerror
 }
 
 cJSON *qfile_read_json(const qfile *file, const char *name, qerror *err) {
-    cJSON *value = read_json(file, name, err);
+    cJSON *value = read_json(file, name, 0, err);
     if (!value) error_add_context(err, "%s", qfile_path(file));
     return value;
 }

@@ -32,6 +32,9 @@ bool qfile_check(const qfile *file, uint64_t offset, uint64_t bytes, qerror *err
 /* Whether all of a range has passed that check. */
 bool qfile_is_checked(const qfile *file, uint64_t offset, uint64_t bytes);
 
+/* A chunk is checked once, so a result that depends on one is good only if this passes afterwards. */
+bool qfile_check_unchanged(const qfile *file, qerror *err);
+
 /* Checks a plain tensor of a float type and writes its elements as floats. */
 bool qfile_read_floats(const qfile *file, const qtensor *tensor, float *values, qerror *err);
 

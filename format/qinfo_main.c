@@ -1,6 +1,7 @@
 /* qinfo: describes, verifies and exports a .qm file. */
 #include "common/cores.h"
 #include "common/options.h"
+#include "common/output.h"
 #include "format/export/export.h"
 #include "format/page.h"
 
@@ -40,7 +41,8 @@ static bool describe(const qfile *file, bool list_tensors, bool as_json, const c
                           .calibration = calibration, .evaluation = evaluation};
     report.tensors = qfile_tensors(file, &report.count);
     if (ok && page_path)
-        ok = page_write(&report, basename(qfile_path(file)), page_path, err);
+        ok = output_check_spares(page_path, qfile_path(file), err) &&
+             page_write(&report, basename(qfile_path(file)), page_path, err);
     else if (ok && as_json)
         json_print_and_delete(report_to_json(&report));
     else if (ok)

@@ -48,16 +48,14 @@ bool qwriter_put(qwriter *writer, uint64_t offset, const void *bytes, size_t siz
 bool qwriter_add_section(qwriter *writer, const char *name, const void *bytes, size_t size, qerror *err) {
     qm_section entry = {.bytes = size};
     assert(strlen(name) < sizeof entry.name && writer->directory.size < QM_MAX_SECTIONS * sizeof entry);
-    if (size > QM_MAX_SECTION_BYTES)
-        return fail(err, "the section \"%s\" would take %s, over the limit of %s", name, text_of_bytes(size).text,
-                    text_of_bytes(QM_MAX_SECTION_BYTES).text);
+    memcpy(entry.name, name, strlen(name));
+    if (!qm_count_section(&entry, &writer->expanded_bytes, err)) return false;
     size_t start = writer->sections.size, room = ZSTD_compressBound(size);
     char *stored = buffer_extend(&writer->sections, room);
     entry.stored_bytes = ZSTD_compress(stored, room, bytes, size, COMPRESSION_LEVEL);
     if (ZSTD_isError(entry.stored_bytes))
         return fail(err, "cannot compress the section \"%s\": %s", name, ZSTD_getErrorName(entry.stored_bytes));
     entry.checksum = qm_checksum(stored, entry.stored_bytes);
-    memcpy(entry.name, name, strlen(name));
     buffer_truncate(&writer->sections, start + entry.stored_bytes);
     buffer_append(&writer->directory, &entry, sizeof entry);
     return true;
@@ -66,6 +64,7 @@ bool qwriter_add_section(qwriter *writer, const char *name, const void *bytes, s
 void qwriter_take_sections(qwriter *writer, qwriter *other) {
     buffer_append(&writer->sections, other->sections.data, other->sections.size);
     buffer_append(&writer->directory, other->directory.data, other->directory.size);
+    writer->expanded_bytes += other->expanded_bytes;
     qwriter_free(other);
 }
 

@@ -11,7 +11,8 @@ typedef struct {
     qm_chunk *chunks;
     size_t chunk_count, chunk_capacity;
     buffer sections, directory;
-    uint64_t max_bytes; /* if not 0, a larger file is not committed */
+    uint64_t expanded_bytes; /* of the sections */
+    uint64_t max_bytes;      /* if not 0, a larger file is not committed */
 } qwriter;
 
 /* Lays measured tensors back to back after the header. Returns the bytes that they take. */

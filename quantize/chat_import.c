@@ -1,6 +1,7 @@
 #include "quantize/chat_import.h"
 
 #include "common/text_file.h"
+#include "common/wrong_file.h"
 #include "quantize/chat_formats.h"
 #include "runtime/chat.h"
 
@@ -26,6 +27,7 @@ static bool read_template(const text_settings *settings, buffer *text, qerror *e
     const char *path = checkpoint_file(settings->source, "chat_template.jinja");
     if (path)
         return file_read_all(path, TEMPLATE_MAX_SOURCE_BYTES, text, err) &&
+               (check_file_kind(text->data, text->size, "a chat template", err) || fail_in(err, "%s", path)) &&
                text_check(text->data, text->size, path, err);
     cJSON *separate;
     bool ok = checkpoint_read_json(settings->source, "chat_template.json", &separate, err);

@@ -4,6 +4,7 @@
 #include "quantize/import/import.h"
 #include "quantize/meta_config.h"
 #include "quantize/meta_shards.h"
+#include "quantize/model_folder.h"
 #include "quantize/torch_archive.h"
 #include "quantize/torch_tensors.h"
 
@@ -98,7 +99,7 @@ static bool open_listed_shards(checkpoint *source, const name_index *names, qerr
     for (size_t i = 0; i < names->count; i++) {
         const char *name = *names->sorted[i];
         if (i && strcmp(name, *names->sorted[i - 1]) == 0) continue;
-        if (name[0] == '/' || text_starts_with(name, "../") || strstr(name, "/../"))
+        if (!model_folder_holds_name(name))
             return fail(err, "%s: the index names a shard outside the folder, %s", source->folder, name);
         if (!open_named_shard(source, name, err)) return false;
     }
@@ -191,7 +192,9 @@ bool checkpoint_open(checkpoint *source, const char *location, qerror *err) {
         source->folder = is_file ? dirname(copy) : copy;
     } else if (!find_in_hub_cache(source, location, err))
         return false;
-    if (!checkpoint_read_json(source, "config.json", &source->config, err)) return false;
+    if (!model_folder_check_small_files(source->folder, err) ||
+        !checkpoint_read_json(source, "config.json", &source->config, err))
+        return false;
     return (is_file ? open_weights(source, location, err) : open_folder_weights(source, err)) &&
            import_quantized_weights(source, err) && (!source->quantized_by || index_tensors(source, err)) &&
            meta_config_provide(source, err);
@@ -210,6 +213,12 @@ void checkpoint_close(checkpoint *source) {
     cJSON_Delete(source->config);
     cJSON_Delete(source->model_args);
     arena_free(&source->strings);
+}
+
+bool checkpoint_check_unchanged(const checkpoint *source, qerror *err) {
+    for (size_t i = 0; i < source->shard_count; i++)
+        if (!input_check_unchanged(&source->shards[i], err)) return false;
+    return true;
 }
 
 const source_tensor *checkpoint_find(const checkpoint *source, const char *name) {

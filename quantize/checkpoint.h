@@ -28,6 +28,9 @@ typedef struct {
 bool checkpoint_open(checkpoint *source, const char *location, qerror *err);
 void checkpoint_close(checkpoint *source);
 
+/* Fails if a shard was written since it was opened. */
+bool checkpoint_check_unchanged(const checkpoint *source, qerror *err);
+
 const source_tensor *checkpoint_find(const checkpoint *source, const char *name);
 
 /* The path of a file in the checkpoint's folder, or NULL if there is none. */

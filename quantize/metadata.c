@@ -1,6 +1,7 @@
 #include "quantize/metadata.h"
 
 #include "common/version.h"
+#include "common/wrong_file.h"
 #include "format/decoder_section.h"
 #include "format/export/config_edit.h"
 #include "format/sidecar.h"
@@ -17,7 +18,8 @@ static bool add_sidecars(qwriter *writer, const char *folder, bool is_untied, qe
         const char *path = arena_format(&names, "%s/%s", folder, file->name);
         if (!path_exists(path) || (file->repeats_tokenizer_json && has_tokenizer_json)) continue;
         buffer bytes = {0};
-        ok = file_read_all(path, QM_MAX_SECTION_BYTES, &bytes, err);
+        ok = file_read_all(path, QM_MAX_SECTION_BYTES, &bytes, err) &&
+             (check_file_kind(bytes.data, bytes.size, "one of the model's files", err) || fail_in(err, "%s", path));
         if (ok && is_untied && strcmp(file->name, "config.json") == 0) config_untie(&bytes);
         size_t mark = text_bom_bytes(bytes.data, bytes.size); /* transformers cannot read past one */
         ok = ok && qwriter_add_section(writer, arena_format(&names, SECTION_FILE_PREFIX "%s", file->name),

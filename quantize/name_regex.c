@@ -6,6 +6,8 @@
 #include <pcre2.h>
 #include <string.h>
 
+enum { MAX_HEAP_KIB = 16 << 10 };
+
 name_regex *name_regex_compile(const char *text, regex_reach reach, qerror *err) {
     int code;
     PCRE2_SIZE offset;
@@ -25,7 +27,11 @@ void name_regex_free(name_regex *regex) {
 
 bool name_regex_match(const name_regex *regex, const char *name, bool *matches, qerror *err) {
     pcre2_match_data *match = must(pcre2_match_data_create(1, NULL));
-    int result = pcre2_match(regex, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, match, NULL);
+    pcre2_match_context *limits = must(pcre2_match_context_create(NULL));
+    pcre2_set_match_limit(limits, MAX_REGEX_STEPS);
+    pcre2_set_heap_limit(limits, MAX_HEAP_KIB);
+    int result = pcre2_match(regex, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, match, limits);
+    pcre2_match_context_free(limits);
     pcre2_match_data_free(match);
     *matches = result >= 0;
     return result >= PCRE2_ERROR_NOMATCH || fail(err, "it needs too much work to match against %s; simplify it", name);

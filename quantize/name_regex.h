@@ -5,6 +5,9 @@
 
 #define REGEX_PREFIX "re:"
 
+/* Each is tried on every name, so these bound the work for a name. */
+enum { MAX_PATTERNS = 4096, MAX_REGEX_STEPS = 100000 };
+
 typedef struct pcre2_real_code_8 name_regex;
 
 typedef enum { MATCH_WHOLE_NAME, MATCH_START_OF_NAME } regex_reach;

@@ -55,7 +55,15 @@ bool pack_estimate(packer *job, qerror *err) {
 }
 
 /* A slip on the command line must not cost a checkpoint or a rules file. */
-static bool check_replaceable(const char *path, qerror *err) {
+static bool check_replaceable(const packer *job, const char *path, const pack_options *options, qerror *err) {
+    const char *const outputs[] = {path, options->save_activations};
+    const char *const texts[] = {options->calibration_text, options->evaluation_text, options->activations};
+    for (size_t out = 0; out < COUNT_OF(outputs); out++) {
+        for (size_t i = 0; i < job->source.shard_count; i++)
+            if (!output_check_spares(outputs[out], job->source.shards[i].path, err)) return false;
+        for (size_t i = 0; i < COUNT_OF(texts); i++)
+            if (!output_check_spares(outputs[out], texts[i], err)) return false;
+    }
     return !file_starts_otherwise(path, QM_MAGIC, sizeof QM_MAGIC) ||
            fail(err, "%s exists and is not a .qm file; choose another name, or remove it first", path);
 }
@@ -127,7 +135,7 @@ bool pack_write(packer *job, const char *path, const pack_options *options, qerr
     bool reads_text = options->calibration_text && (calibrates || job->goal.kind != NO_GOAL);
     text_chunks text = {0};
     job->writer.max_bytes = job->goal.kind == GOAL_SIZE ? (uint64_t)job->goal.value : 0;
-    bool ok = check_replaceable(path, err) &&
+    bool ok = check_replaceable(job, path, options, err) &&
               (!reads_text || check_reads_text(job, "--calib", "give --activations instead", err)) &&
               (!options->evaluation_text || read_evaluation_text(job, options, &text, err)) &&
               check_tied_copy(job, err) && write_tensors(job, path, options, calibrates, err) &&
@@ -135,6 +143,7 @@ bool pack_write(packer *job, const char *path, const pack_options *options, qerr
               qwriter_add_json(&job->writer, SECTION_MAP, plan_to_map(&job->stock), err) &&
               add_if_any(&job->writer, SECTION_CALIBRATION, job->calibration, err) &&
               add_if_any(&job->writer, SECTION_EVALUATION, job->evaluation, err) &&
+              checkpoint_check_unchanged(&job->source, err) &&
               qwriter_commit(&job->writer, job->stock.tensors, job->stock.count, &job->file_bytes, err);
     token_list_free(&text.tokens);
     return ok;

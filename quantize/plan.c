@@ -105,7 +105,7 @@ static bool lay_out(inventory *stock, size_t index, qerror *err) {
 }
 
 static bool refuse_unmatched(const inventory *stock, const rule *unmatched, qerror *err) {
-    nearest_name nearest = {.wanted = unmatched->name + (unmatched->regex ? strlen("re:") : 0)};
+    nearest_name nearest = {.wanted = unmatched->name + (unmatched->regex ? strlen(REGEX_PREFIX) : 0)};
     nearest_name_offer(&nearest, "_default");
     for (size_t i = 0; i < stock->count; i++) {
         const inventory_item *item = &stock->items[i];

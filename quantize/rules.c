@@ -74,6 +74,8 @@ static bool read_rule(rule_set *set, const cJSON *entry, qerror *err) {
     added->name = arena_format(&set->memory, "%s", entry->string);
     bool is_regex = text_starts_with(added->name, REGEX_PREFIX);
     added->is_pattern = is_regex || strpbrk(added->name, "*?[");
+    if (added->is_pattern && set->pattern_count == MAX_PATTERNS)
+        return fail(err, "more than %d globs and regular expressions; name modules exactly", MAX_PATTERNS);
     if (added->is_pattern) set->patterns[set->pattern_count++] = added;
     if (is_regex) added->regex = name_regex_compile(added->name, MATCH_WHOLE_NAME, err);
     return (!is_regex || added->regex) && read_scheme(entry, &added->scheme, err);

@@ -1,26 +1,21 @@
 #include "quantize/safetensors.h"
 
+#include "common/wrong_file.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_HEADER_BYTES = 100 * 1000 * 1000, LENGTH_BYTES = 8 };
+enum { MAX_HEADER_BYTES = 100 * 1000 * 1000, LENGTH_BYTES = 8, MAX_NAME_BYTES = 1000 };
 
-/* What people most often have in place of the file that they wanted. */
-static bool refuse_other_format(const char start[LENGTH_BYTES + 1], qerror *err) {
-    static const struct {
-        const char *magic, *advice;
-    } formats[] = {
-        {"version ", "a Git LFS pointer; run git lfs pull"},
-        {"GGUF", "a GGUF file; qpack starts from the original checkpoint"},
-        {"PK\3\4", "a zip or PyTorch file where only safetensors will do"},
-        {"\x89QM", "a .qm file; qinfo --export turns it back into a checkpoint"},
-        {"<", "a web page; download the file again"},
-    };
-    for (size_t i = 0; i < COUNT_OF(formats); i++)
-        if (text_starts_with(start, formats[i].magic))
-            return fail(err, "expected tensors, found %s", formats[i].advice);
-    return fail(err, "not a file of tensors in a format that qpack reads, or one that was cut short");
+static bool check_start(const char *start, uint64_t length, uint64_t file_size, qerror *err) {
+    if (length >= 2 && length <= MAX_HEADER_BYTES && length + LENGTH_BYTES <= file_size) return true;
+    if (length > UINT32_MAX || start[LENGTH_BYTES] != '{')
+        return check_file_kind(start, file_size, "tensors", err) &&
+               fail(err, "not a file of tensors in a format that qpack reads, or one that was cut short");
+    if (length > MAX_HEADER_BYTES)
+        return fail(err, "the header is over the limit of %s", text_of_bytes(MAX_HEADER_BYTES).text);
+    return fail(err, "the file was cut short in its header; download it again");
 }
 
 static bool read_entry(const cJSON *entry, source_tensor *tensor, qerror *err) {
@@ -56,8 +51,8 @@ static bool check_coverage(source_tensor *tensors, size_t count, uint64_t start,
         end += tensors[i].bytes;
     }
     return end == file_size ||
-           fail(err, "the file has %" PRIu64 " bytes, and its header describes %" PRIu64 "; download it again",
-                file_size, end);
+           fail(err, "the file %s: it has %" PRIu64 " bytes, and its header describes %" PRIu64 "; download it again",
+                file_size < end ? "was cut short" : "is too long", file_size, end);
 }
 
 static bool read_entries(const cJSON *header, const input_file *file, uint64_t data_start, arena *names,
@@ -68,6 +63,8 @@ static bool read_entries(const cJSON *header, const input_file *file, uint64_t d
     const cJSON *entry;
     cJSON_ArrayForEach(entry, header) {
         if (strcmp(entry->string, "__metadata__") == 0) continue;
+        if (strlen(entry->string) > MAX_NAME_BYTES)
+            return fail(err, "a tensor's name is longer than %d bytes: %.40s...", MAX_NAME_BYTES, entry->string);
         source_tensor *tensor = &tensors->items[tensors->count++];
         *tensor = (source_tensor){.name = arena_format(names, "%s", entry->string), .file = file};
         if (!read_entry(entry, tensor, err)) return fail_in(err, "tensor %s", tensor->name);
@@ -92,18 +89,15 @@ static void add_descriptions(const cJSON *metadata, cJSON *descriptions) {
 }
 
 bool safetensors_read(const input_file *file, arena *names, source_list *tensors, cJSON *descriptions, qerror *err) {
-    char start[LENGTH_BYTES + 1] = "";
+    char start[TELLING_BYTES] = "";
     uint64_t length;
     if (!input_read(file, 0, start, MIN_OF(file->size, sizeof start), err)) return false;
     memcpy(&length, start, sizeof length);
-    if (length < 2 || length > MAX_HEADER_BYTES || length + LENGTH_BYTES > file->size) {
-        start[LENGTH_BYTES] = '\0';
-        return refuse_other_format(start, err) || fail_in(err, "%s", file->path);
-    }
+    if (!check_start(start, length, file->size, err)) return fail_in(err, "%s", file->path);
     char *text = must_alloc(length, 1);
     bool ok = input_read(file, LENGTH_BYTES, text, length, err);
     if (ok) {
-        cJSON *header = json_parse(text, length, err);
+        cJSON *header = json_parse_tensors(text, length, MAX_TENSORS, err);
         ok = header && (cJSON_IsObject(header) || fail(err, "the header is not a JSON object")) &&
              read_entries(header, file, LENGTH_BYTES + length, names, tensors, err);
         if (!ok) error_add_context(err, "%s", file->path);

@@ -1,15 +1,15 @@
 #include "quantize/tokenizer_files.h"
 
 #include "common/text_file.h"
+#include "common/wrong_file.h"
 #include "quantize/special_tokens.h"
 #include "quantize/tokenizer_import.h"
 
 #define MAX_FILE_BYTES ((size_t)64 << 20) /* of a tokenizer.model or a merges.txt */
 
 static bool read_file(const char *path, buffer *bytes, qerror *err) {
-    if (!file_read_all(path, MAX_FILE_BYTES, bytes, err)) return false;
-    return !span_starts_with(span_of_buffer(bytes), span_of_text("version https://git-lfs")) ||
-           fail(err, "%s: this is only a Git LFS pointer; run \"git lfs pull\"", path);
+    return file_read_all(path, MAX_FILE_BYTES, bytes, err) &&
+           (check_file_kind(bytes->data, bytes->size, "a tokenizer", err) || fail_in(err, "%s", path));
 }
 
 static bool import_json_file(tokenizer_draft *draft, text_settings *settings, const char *path, qerror *err) {

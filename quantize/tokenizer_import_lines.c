@@ -22,6 +22,10 @@ static bool read_lines(tokenizer_draft *draft, span text, line_reader *read_line
 }
 
 bool import_merges_text(tokenizer_draft *draft, span text, qerror *err) {
+    size_t lines = 0;
+    for (size_t at = 0; at < text.size; at++)
+        lines += text.data[at] == '\n';
+    if (lines > TOKENIZER_MAX_MERGES) return fail(err, "it has more than %d lines", TOKENIZER_MAX_MERGES);
     return read_lines(draft, text, draft_add_merge_line, err) &&
            (draft->section.merge_count || fail(err, "it has no merges; download it again"));
 }

@@ -1,13 +1,12 @@
 #include "quantize/torch_archive.h"
 
+#include "common/mapping.h"
 #include "common/text.h"
 #include "quantize/torch_names.h"
 #include "quantize/zip_directory.h"
 
-#include <errno.h>
 #include <stdckdint.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #define ZIP_MAGIC "PK\3\4"
 #define OLDER_MAGIC_NUMBER "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -131,13 +130,13 @@ enum { MAGIC_PICKLE, VERSION_PICKLE, MACHINE_PICKLE, OBJECT_PICKLE, KEYS_PICKLE,
 static bool parse_leading_pickles(const input_file *file, arena *memory, pickle pickles[OLDER_PICKLES], uint64_t *end,
                                   qerror *err) {
     size_t size = MIN_OF(file->size, (uint64_t)OLDER_PICKLES * PICKLE_MAX_BYTES);
-    char *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE, file->descriptor, 0);
-    if (bytes == MAP_FAILED) return fail(err, "%s", strerror(errno));
+    uint8_t *bytes = mapping_open(file, size, err);
+    if (!bytes) return false;
     bool ok = true;
     *end = 0;
     for (size_t i = 0; ok && i < OLDER_PICKLES; *end += pickles[i++].bytes)
         ok = pickle_parse(&pickles[i], bytes + *end, size - *end, torch_admit_global, memory, err);
-    munmap(bytes, size);
+    mapping_close(bytes);
     return ok;
 }
 

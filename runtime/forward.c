@@ -359,7 +359,7 @@ static bool fail_for_logits(const forward *self, qerror *err) {
 }
 
 bool forward_finish(forward *self, const float *logits, size_t rows, qerror *err) {
-    if (!self->device->ops->finish(self->device, err)) return false;
+    if (!self->device->ops->finish(self->device, err) || !qfile_check_unchanged(self->model->file, err)) return false;
     if (self->offload && !forward_finish(self->offload, NULL, 0, err)) return false;
     return isfinite(largest_magnitude(logits, rows * self->model->network.shape.vocabulary)) ||
            fail_for_logits(self, err);

@@ -2,7 +2,8 @@
 # Runs cmocka programs, shows what failed, and ends with the totals. EMULATOR is put before each one.
 passed=0 failed=0 skipped=0
 for program in "$@"; do
-    output=$(CMOCKA_MESSAGE_OUTPUT=TAP ${EMULATOR:-} "$program" 2>&1 </dev/null)
+    # A shell makes its background jobs ignore SIGINT, which some tests send.
+    output=$(env --default-signal=INT CMOCKA_MESSAGE_OUTPUT=TAP ${EMULATOR:-} "$program" 2>&1 </dev/null)
     status=$?
     count() { printf '%s\n' "$output" | grep -cE "$1"; }
     skips=$(count '^(not )?ok [0-9]+ .*# SKIP')

@@ -15,12 +15,13 @@ $(BUILD)/tests/unit/test_cpu: $(if $(filter avx512,$(ISAS)),$(BUILD)/obj/tests/k
 $(BUILD)/obj/tests/kernels_emulated.o: runtime/cpu/kernels_tmpl.c
 	$(call announce,CC)
 	$(COMPILE) -O1 -g0 -Wno-psabi -DSIMD_HEADER='"runtime/cpu/simd_avx512.h"' \
-	    -DAVX512_INTRINSICS='"tests/support/emulated_avx512.h"' -DALWAYS_INLINE='static inline' -DUNROLLED= -c $< -o $@
+	    -DAVX512_INTRINSICS='"tests/support/emulated_avx512.h"' -DPLAIN_LOOPS -c $< -o $@
 
 # Defines STANDIN_TESTS, which run the CUDA kernels on the host, and the target gpu-bundle.
 include tests/cuda/cuda.mk
+include tests/fuzz/fuzz.mk
 
-.PHONY: test test-aarch64 test-reference bench bench-schemes bench-quality bench-gguf bench-awq lint format
+.PHONY: test test-aarch64 test-reference bench bench-limits bench-schemes bench-quality bench-gguf bench-awq lint format
 
 export QPACK_BUILD := $(BUILD)
 
@@ -94,6 +95,11 @@ bench-schemes:
 	$(call install_missing,$(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES))
 	$(MAKE) all $(TOOLS) $(VENV)/bench.installed
 	PYTHONPATH=tests/pylib $(VENV)/bin/python tests/bench/decoding.py --build $(BUILD) $(BENCH_FLAGS)
+
+bench-limits:
+	$(call install_missing,$(BUILD_PACKAGES) $(PYTHON_PACKAGES) time)
+	$(MAKE) all $(VENV)/reference.installed
+	PYTHONPATH=tests/pylib $(VENV)/bin/python tests/bench/limits.py --build $(BUILD)
 
 define bench_on_real_text
 	$(if $(QPACK_TEST_DATA),,$(error QPACK_TEST_DATA must name a folder with WikiText-2; see docs/development.md))

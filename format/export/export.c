@@ -1,25 +1,20 @@
 #include "format/export/export.h"
 
 #include "common/output.h"
+#include "common/output_folder.h"
 #include "common/progress.h"
 #include "format/decode.h"
 #include "format/export/config_edit.h"
 #include "format/sidecar.h"
 
-#include <dirent.h>
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { PIECE_FLOATS = 1 << 22, WIDEST_ELEMENT = 8 };
 
 typedef struct {
     export_plan plan;
-    const char *folder;
-    const char **written; /* the paths to remove after a failure */
-    size_t written_count;
+    output_folder folder;
     progress bar;
     output_file shard;
     uint64_t data_start; /* in the shard */
@@ -30,10 +25,6 @@ static uint64_t item_bytes(const export_item *item) {
     for (size_t i = 0; i < item->part_count; i++)
         bytes += part_bytes(&item->parts[i]);
     return bytes;
-}
-
-static const char *claim_path(exporter *job, const char *name) {
-    return job->written[job->written_count++] = arena_format(&job->plan.memory, "%s/%s", job->folder, name);
 }
 
 /* Writes `count` of a part's elements, from `first` on. */
@@ -176,7 +167,7 @@ static bool write_shard(exporter *job, const char *name, const export_item *item
     buffer header = {0};
     uint64_t data_bytes = lay_out_shard(items, count, &header);
     job->data_start = header.size;
-    bool ok = output_open(&job->shard, claim_path(job, name), header.size + data_bytes, err) &&
+    bool ok = output_open(&job->shard, output_folder_add(&job->folder, name), header.size + data_bytes, err) &&
               output_write(&job->shard, 0, header.data, header.size, err);
     for (size_t i = 0; ok && i < count; i++)
         ok = write_item(job, &items[i], err);
@@ -200,7 +191,7 @@ static size_t shard_end(const export_plan *plan, size_t first, uint64_t shard_by
 static bool write_json(exporter *job, const char *name, cJSON *value, qerror *err) {
     buffer text = {0};
     json_append_and_delete(&text, value);
-    bool ok = output_whole_file(claim_path(job, name), text.data, text.size, err);
+    bool ok = output_whole_file(output_folder_add(&job->folder, name), text.data, text.size, err);
     buffer_free(&text);
     return ok;
 }
@@ -239,7 +230,7 @@ static bool write_sidecars(exporter *job, qerror *err) {
         if (ok && strcmp(small->name, "config.json") == 0)
             config_edit(&bytes, target && target->is_in_config ? job->plan.description : NULL,
                         !target || target->is_float32);
-        ok = ok && output_whole_file(claim_path(job, small->name), bytes.data, bytes.size, err);
+        ok = ok && output_whole_file(output_folder_add(&job->folder, small->name), bytes.data, bytes.size, err);
         buffer_free(&bytes);
     }
     for (size_t i = 0; ok && target && i < MAX_TARGET_FILES && target->files[i]; i++)
@@ -247,38 +238,24 @@ static bool write_sidecars(exporter *job, qerror *err) {
     return ok;
 }
 
-static bool check_is_empty(const char *folder, qerror *err) {
-    DIR *listing = opendir(folder);
-    if (!listing) return fail(err, "cannot export to %s: %s", folder, strerror(errno));
-    bool is_empty = true;
-    for (const struct dirent *entry; is_empty && (entry = readdir(listing));)
-        is_empty = strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0 ||
-                   text_ends_with(entry->d_name, ".partial");
-    closedir(listing);
-    return is_empty || fail(err, "cannot export to %s: it is not empty; name a new folder", folder);
-}
-
-static bool write_folder(exporter *job, uint64_t shard_bytes, qerror *err) {
-    bool is_new = mkdir(job->folder, 0777) == 0;
-    if (!is_new && errno != EEXIST) return fail(err, "cannot create %s: %s", job->folder, strerror(errno));
-    if (!check_is_empty(job->folder, err)) return false;
+/* No loader takes a folder for a model before it has its config.json. */
+static bool write_folder(exporter *job, const char *path, uint64_t shard_bytes, qerror *err) {
     uint64_t total = 0;
     for (size_t i = 0; i < job->plan.item_count; i++)
         total += item_bytes(&job->plan.items[i]);
     job->bar = progress_start("exporting", total);
-    job->written = arena_alloc(&job->plan.memory, job->plan.item_count + QM_MAX_SECTIONS, sizeof *job->written);
-    bool ok = write_weights(job, shard_bytes, err) && write_sidecars(job, err);
+    bool ok = output_folder_open(&job->folder, path, err) && write_weights(job, shard_bytes, err) &&
+              write_sidecars(job, err) && qfile_check_unchanged(job->plan.file, err) &&
+              output_folder_commit(&job->folder, "config.json", err);
     progress_end(&job->bar);
-    for (size_t i = 0; !ok && i < job->written_count; i++)
-        unlink(job->written[i]);
-    if (!ok && is_new) rmdir(job->folder);
+    output_folder_close(&job->folder);
     return ok;
 }
 
 bool export_as(const qfile *file, const export_target *target, const char *folder, uint64_t shard_bytes, buffer *notes,
                qerror *err) {
-    exporter job = {.folder = folder};
-    bool ok = export_plan_make(&job.plan, file, target, err) && write_folder(&job, shard_bytes, err);
+    exporter job = {0};
+    bool ok = export_plan_make(&job.plan, file, target, err) && write_folder(&job, folder, shard_bytes, err);
     if (ok && job.plan.notes.size) buffer_append(notes, job.plan.notes.data, job.plan.notes.size);
     export_plan_free(&job.plan);
     return ok;

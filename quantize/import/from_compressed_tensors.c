@@ -23,8 +23,14 @@ typedef struct {
 typedef struct {
     target *items;
     size_t count, capacity;
-    size_t groups;
 } target_list;
+
+typedef struct {
+    target_list names, patterns;
+    name_index by_name;
+    size_t groups;
+    group_settings last_group;
+} target_set;
 
 static bool says(const cJSON *object, const char *key, const char *text) {
     return json_text(object, key) && strcasecmp(json_text(object, key), text) == 0;
@@ -59,10 +65,13 @@ static input_kind inputs_of(const cJSON *activations) {
     return is_symmetric ? INPUTS_INT8 : INPUTS_INT8_ASYMMETRIC;
 }
 
-static bool add_target(importer *self, const cJSON *name, group_settings settings, target_list *targets) {
+static bool add_target(importer *self, const cJSON *name, group_settings settings, target_set *all) {
     if (!cJSON_IsString(name)) return refuse_setting(self, "targets", name, "names");
     target added = {name->valuestring, NULL, settings};
-    if (text_starts_with(added.text, REGEX_PREFIX)) {
+    target_list *targets = text_starts_with(added.text, REGEX_PREFIX) ? &all->patterns : &all->names;
+    if (targets == &all->patterns) {
+        if (targets->count == MAX_PATTERNS)
+            return fail(self->err, "%s has more than %d regular expressions", self->where, MAX_PATTERNS);
         added.regex = name_regex_compile(added.text, MATCH_START_OF_NAME, self->err);
         if (!added.regex) return fail_in(self->err, "%s: the target \"%s\"", self->where, added.text);
     }
@@ -71,7 +80,7 @@ static bool add_target(importer *self, const cJSON *name, group_settings setting
     return true;
 }
 
-static bool read_group(importer *self, const cJSON *group, target_list *targets) {
+static bool read_group(importer *self, const cJSON *group, target_set *targets) {
     const cJSON *weights = json_member(group, "weights"), *activations = json_member(group, "input_activations"), *name;
     if (!cJSON_IsObject(group)) return refuse_setting(self, "config_groups", group, "a scheme that is spelled out");
     if ((activations && (!weights || inputs_of(activations) == INPUTS_FLOAT)) ||
@@ -82,6 +91,7 @@ static bool read_group(importer *self, const cJSON *group, target_list *targets)
     if (!check_setting(self, group, "format", FORMATS) || !read_weight_settings(self, weights, &settings)) return false;
     settings.inputs = inputs_of(activations);
     targets->groups++;
+    targets->last_group = settings;
     cJSON_ArrayForEach(name, json_member(group, "targets")) {
         if (!add_target(self, name, settings, targets)) return false;
     }
@@ -89,25 +99,21 @@ static bool read_group(importer *self, const cJSON *group, target_list *targets)
 }
 
 /* As in the library: the module's name, else the first regular expression in the alphabet, else the module's class. */
-static bool find_settings(importer *self, const target_list *targets, const group_settings **settings) {
+static bool find_settings(importer *self, const target_set *targets, const group_settings **settings) {
     const char *module = self->module,
                *kind = strstr(module, "embed_tokens") || strstr(module, "wte") ? "Embedding" : "Linear";
-    const target *by_name = NULL, *by_regex = NULL, *by_class = NULL;
-    for (size_t i = 0; i < targets->count; i++) {
-        const target *candidate = &targets->items[i];
-        bool is_match = false;
-        if (candidate->regex && !name_regex_match(candidate->regex, module, &is_match, self->err))
+    const target *found = name_index_find(&targets->by_name, module), *by_regex = NULL;
+    for (size_t i = 0; !found && i < targets->patterns.count; i++) {
+        const target *candidate = &targets->patterns.items[i];
+        bool is_match;
+        if (!name_regex_match(candidate->regex, module, &is_match, self->err))
             return fail_in(self->err, "%s: the target \"%s\"", self->where, candidate->text);
         if (is_match && (!by_regex || strcmp(candidate->text, by_regex->text) <= 0)) by_regex = candidate;
-        if (strcmp(candidate->text, module) == 0) by_name = candidate;
-        if (strcmp(candidate->text, kind) == 0) by_class = candidate;
     }
+    if (!found) found = by_regex ? by_regex : name_index_find(&targets->by_name, kind);
     /* Targets spell names as transformers loads them, which need not be as it saves them. */
-    const target *only = targets->groups == 1 ? targets->items : NULL;
-    const target *found = by_name ? by_name : by_regex ? by_regex : by_class ? by_class : only;
-    if (!found) return fail(self->err, "%s is quantized, but no group in %s has it as a target", module, self->where);
-    *settings = &found->settings;
-    return true;
+    *settings = found ? &found->settings : targets->groups == 1 ? &targets->last_group : NULL;
+    return *settings || fail(self->err, "%s is quantized, but no group in %s has it as a target", module, self->where);
 }
 
 static bool read_shape(importer *self, coded_weight *weight) {
@@ -174,17 +180,20 @@ static bool check_extras(importer *self) {
 
 bool import_compressed_tensors(importer *self) {
     const cJSON *groups = json_member(self->config, "config_groups");
-    target_list targets = {0};
+    target_set targets = {0};
     drop_activation_scales(self);
     if (json_member(self->config, "kv_cache_scheme")) self->source->omits_activations = true;
     bool ok = check_setting(self, self->config, "format", FORMATS) && check_extras(self) &&
               (cJSON_IsObject(groups) || refuse_setting(self, "config_groups", groups, "an object"));
     for (const cJSON *group = ok ? groups->child : NULL; ok && group; group = group->next)
         ok = read_group(self, group, &targets);
+    name_index_build(&targets.by_name, targets.names.items, targets.names.count, sizeof(target));
     ok = ok && for_each_module(self, ".weight_packed", read_module, &targets) &&
          for_each_module(self, ".weight", read_unpacked_module, &targets);
-    for (size_t i = 0; i < targets.count; i++)
-        name_regex_free(targets.items[i].regex);
-    free(targets.items);
+    for (size_t i = 0; i < targets.patterns.count; i++)
+        name_regex_free(targets.patterns.items[i].regex);
+    name_index_free(&targets.by_name);
+    free(targets.patterns.items);
+    free(targets.names.items);
     return ok;
 }

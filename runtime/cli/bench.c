@@ -1,6 +1,6 @@
 /* --bench: the speed of prefill and of decoding, on made-up tokens. */
+#include "common/cgroup.h"
 #include "common/clock.h"
-#include "common/file.h"
 #include "runtime/cli/qrun.h"
 #include "runtime/generate.h"
 
@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_PREFILL = 512, DEFAULT_DECODE = 128, DEFAULT_SAMPLES = 5, MAX_STATUS_BYTES = 1 << 16 };
+enum { DEFAULT_PREFILL = 512, DEFAULT_DECODE = 128, DEFAULT_SAMPLES = 5 };
 
 typedef struct benchmark benchmark;
 
@@ -78,13 +78,7 @@ static bool measure(benchmark *bench, phase *part, bool profiles, qerror *err) {
 
 /* Not getrusage(), whose peak starts from that of the parent process. */
 static uint64_t peak_resident_bytes(void) {
-    buffer status = {0};
-    qerror err;
-    const char *line =
-        file_read_all("/proc/self/status", MAX_STATUS_BYTES, &status, &err) ? strstr(status.data, "VmHWM:") : NULL;
-    uint64_t bytes = line ? strtoull(line + strlen("VmHWM:"), NULL, 10) * 1024 : 0;
-    buffer_free(&status);
-    return bytes;
+    return (uint64_t)fmax(reported_number("/proc/self/status", "VmHWM:", 0), 0) * 1024;
 }
 
 static double rate_of(const phase *part) {

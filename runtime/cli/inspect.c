@@ -6,6 +6,9 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+
+#define NPY_MAGIC "\x93NUMPY"
 
 enum { NPY_HEADER_BYTES = 128, NPY_PREAMBLE_BYTES = 10, ROWS_AT_ONCE = 512 };
 
@@ -29,7 +32,7 @@ bool run_tokenize(qrun *run, qerror *err) {
 
 static bool write_npy_header(const output_file *out, size_t rows, size_t columns, qerror *err) {
     buffer header = {0};
-    buffer_append(&header, "\x93NUMPY\1\0", 8);
+    buffer_append(&header, NPY_MAGIC "\1\0", 8);
     buffer_append(&header, &(uint16_t){NPY_HEADER_BYTES - NPY_PREAMBLE_BYTES}, 2);
     buffer_printf(&header, "{'descr': '<f4', 'fortran_order': False, 'shape': (%zu, %zu)}", rows, columns);
     buffer_printf(&header, "%*s", (int)(NPY_HEADER_BYTES - header.size), "\n");
@@ -55,9 +58,12 @@ static bool write_logits(qrun *run, const token_list *tokens, size_t unscored, c
 }
 
 bool run_logits(qrun *run, qerror *err) {
-    const char *path = run->args->logits_path, *prompt_file = run->args->prompt_file;
-    if (path_is_same_file(path, qfile_path(run->model.file)) || (prompt_file && path_is_same_file(path, prompt_file)))
-        return fail(err, "--logits would overwrite the input %s; name another file", path);
+    const char *path = run->args->logits_path;
+    if (!output_check_spares(path, qfile_path(run->model.file), err) ||
+        !output_check_spares(path, run->args->prompt_file, err))
+        return false;
+    if (file_starts_otherwise(path, NPY_MAGIC, strlen(NPY_MAGIC)))
+        return fail(err, "%s exists and is not a .npy file; choose another name, or remove it first", path);
     token_list tokens = {0};
     output_file out = {0};
     size_t unscored = (size_t)MAX_OF(run->args->prefill, 1) - 1, vocabulary = run->model.network.shape.vocabulary;

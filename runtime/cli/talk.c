@@ -31,7 +31,7 @@ static void show_text(const char *text, size_t size) {
         text_print_block(stdout, text, size);
     else
         fwrite(text, 1, size, stdout);
-    fflush(stdout);
+    if (fflush(stdout) != 0) interrupted = true; /* nobody reads on; main() reports it */
 }
 
 /* Asking for any filter on a model that defaults to greedy decoding is asking for sampling. */
@@ -226,7 +226,7 @@ static bool take_turn(conversation *talk, const char *line, qerror *err) {
         if (ok) say(talk, "assistant", result.sequences->reply.text.data);
     } else if (isatty(STDIN_FILENO)) {
         ok = true;
-        error_print("qrun", err);
+        error_print(stderr, "qrun", err);
         go_back(talk, messages, transcript_bytes);
     }
     generation_free(&result);
@@ -256,7 +256,7 @@ static char *read_line(void) {
 
 static bool converse(conversation *talk, qerror *err) {
     bool ok = true, done = false;
-    for (char *line; ok && !done && (line = read_line()); free(line)) {
+    for (char *line; ok && !done && !ferror(stdout) && (line = read_line()); free(line)) {
         const char *text = line + text_bom_bytes(line, strlen(line));
         done = strcmp(text, "/exit") == 0;
         if (strcmp(text, "/reset") == 0)

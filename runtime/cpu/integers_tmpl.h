@@ -231,12 +231,29 @@ __attribute__((noinline)) static void add_table_codes(bool of_rest, const cpu_ba
     add_codes(CODES_TABLE, TABLE_BITS, views, bands, count, terms);
 }
 
-__attribute__((noinline)) static void add_codebook_codes(const cpu_band *bands, size_t count, term_list terms) {
-    const matrix_view views[] = {view_of_codebook(bands[0].matrix), view_of_codebook(bands[count - 1].matrix)};
-    WITH_CONSTANT(more, views->layout->encoding.bits - (MIN_CODEBOOK_BITS - 1),
-                  MAX_CODEBOOK_BITS - (MIN_CODEBOOK_BITS - 1),
-                  add_codes(CODES_CODEBOOK, MIN_CODEBOOK_BITS - 1 + more, views, bands, count, terms))
+ALWAYS_INLINE void add_width(code_kind codes, uint32_t bits, const cpu_band *bands, size_t count, term_list terms) {
+    typeof(view_of_grid) *view_of = codes == CODES_CODEBOOK ? view_of_codebook : view_of_grid;
+    const matrix_view views[] = {view_of(bands[0].matrix), view_of(bands[count - 1].matrix)};
+    add_codes(codes, bits, views, bands, count, terms);
 }
+
+/* A function for each kind and width: the compiler's time grows faster than a function's size. */
+typedef void code_adder(const cpu_band *bands, size_t count, term_list terms);
+
+// clang-format off
+#define EACH_WIDTH(X) \
+    X(UNIFORM, 1) X(UNIFORM, 2) X(UNIFORM, 3) X(UNIFORM, 4) X(UNIFORM, 5) X(UNIFORM, 6) X(UNIFORM, 7) X(UNIFORM, 8) \
+    X(CODEBOOK, 2) X(CODEBOOK, 3) X(CODEBOOK, 4) X(CODEBOOK, 5)
+// clang-format on
+#define DEFINE_ADDER(kind, bits) \
+    static void add_##kind##_##bits(const cpu_band *bands, size_t count, term_list terms) { \
+        add_width(CODES_##kind, bits, bands, count, terms); \
+    }
+#define LIST_ADDER(kind, bits) [CODES_##kind][bits] = add_##kind##_##bits,
+
+EACH_WIDTH(DEFINE_ADDER)
+
+static code_adder *const code_adders[CODE_KINDS][9] = {EACH_WIDTH(LIST_ADDER)};
 
 static void add_second_terms(const matrix_input *input, float *out) {
     for (uint32_t token = 0; token < input->tokens; token++) {
@@ -258,11 +275,8 @@ static void multiply_integers(const cpu_band *bands, size_t count, const matrix_
         add_table_codes(false, bands, count, terms);
         terms.count = input->fine_table_tokens; /* the product of two rests is too small to matter */
         if (terms.count) add_table_codes(true, bands, count, terms);
-    } else if (stored.codes == CODES_CODEBOOK) {
-        add_codebook_codes(bands, count, terms);
     } else {
-        const matrix_view views[] = {view_of_grid(bands[0].matrix), view_of_grid(bands[count - 1].matrix)};
-        WITH_CONSTANT(bits, stored.bits, 8, add_codes(CODES_UNIFORM, bits, views, bands, count, terms))
+        code_adders[stored.codes][stored.bits](bands, count, terms);
     }
     for (size_t b = 0; b < count; b++)
         add_second_terms(input, bands[b].out);

@@ -87,7 +87,7 @@ int main(int argc, char **argv) {
     bool ok = model_open(&source, argv[1], &err);
     for (int i = 2; ok && i < argc; i++)
         ok = time_variant(&source, argv[i], &err);
-    if (!ok) error_print("time_variants", &err);
+    if (!ok) error_print(stderr, "time_variants", &err);
     model_close(&source);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,4 +1,4 @@
-"""Runs the network of a qm_reader.Model in f64, as SPEC.md's "decoder" describes it. It rounds no input."""
+"""Runs the network of a qm_reader.Model in f64, as SPEC.md's "decoder" describes it."""
 
 import json
 import math
@@ -22,6 +22,30 @@ def capped(x, cap):
     return cap * np.tanh(x / cap) if cap else x
 
 
+def on_grid(x, largest):
+    scale = np.maximum(largest / 127, 1e-5)
+    return scale * np.rint(x / scale)
+
+
+def rounded(x, inputs):
+    """On [token, element], in a prompt."""
+    largest = abs(x).max(-1, keepdims=True)
+    if inputs in ("int8", "int8-prompt"):
+        return on_grid(x, largest)
+    if inputs == "int8-outliers":
+        return np.where(abs(x) >= 6, x, on_grid(x, (abs(x) * (abs(x) < 6)).max(-1, keepdims=True)))
+    if inputs == "int8-asymmetric":
+        low, high = x.min(-1, keepdims=True, initial=0), x.max(-1, keepdims=True, initial=0)
+        scale = np.maximum((high - low) / 255, 2.0**-23)
+        zero = np.rint(-low / scale)
+        return scale * (np.minimum(np.rint(x / scale) + zero, 255) - zero)
+    if inputs == "float8":
+        scale = np.maximum(largest / 448, 2.0**-23)
+        step = scale * 2 ** (np.floor(np.log2(np.maximum(abs(x) / scale, 2.0**-6))) - 3)
+        return step * np.rint(x / step)
+    return x
+
+
 class Network:
     def __init__(self, model):
         self.model, self.decoder = model, json.loads(model.sections["decoder"])
@@ -38,6 +62,9 @@ class Network:
         return x * (self.model.tensors[module["weight"]] + self.decoder["norm_adds_one"]) + self.bias(module)
 
     def stack(self, modules, x):
+        first = self.model.index[modules[0]["weight"]]["matrix"]
+        assert first["inputs"] == "float" or not first["rotated"], "rounding after a rotation is not implemented"
+        x = rounded(x, first["inputs"])
         matrices = [self.model.slices[module["weight"]][module.get("slice", 0)] for module in modules]
         return np.hstack([x @ matrix.T + self.bias(module) for matrix, module in zip(matrices, modules, strict=True)])
 

@@ -56,7 +56,7 @@ int main(int argc, char **argv) {
     tokenizer *subject = has_section ? tokenizer_open(section.data, section.size, &err) : NULL;
     bool ok = subject && stream_read_all(STDIN_FILENO, "stdin", MAX_INPUT_BYTES, &input, &err) &&
               encode_all(subject, &input, &err);
-    if (!ok) error_print("encode_texts", &err);
+    if (!ok) error_print(stderr, "encode_texts", &err);
     tokenizer_close(subject);
     qfile_close(file);
     buffer_free(&section);

@@ -86,7 +86,7 @@ int main(int argc, char **argv) {
     qerror err = {"usage: probe_limits MODEL.qm"};
     qfile *file = argc == 2 ? qfile_open(argv[1], &err) : NULL;
     if (!file) {
-        error_print("probe_limits", &err);
+        error_print(stderr, "probe_limits", &err);
         return EXIT_FAILURE;
     }
     set_thread_count(0);

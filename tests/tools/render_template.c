@@ -33,7 +33,7 @@ int main(void) {
     cJSON *jobs = was_read ? json_parse(input.data, input.size, &err) : NULL;
     buffer_free(&input);
     if (!jobs) {
-        error_print("render_template", &err);
+        error_print(stderr, "render_template", &err);
         return EXIT_FAILURE;
     }
     buffer_append_text(&results, "[");

@@ -61,7 +61,7 @@ TEST(the_token_count_is_reported_and_long_text_is_sampled_throughout) {
 
 TEST(bad_text_is_one_message_and_leaves_nothing) {
     static const char *const cases[][3] = {
-        {"a.txt", "", "the text is empty"},
+        {"a.txt", "", "an empty file"},
         {"a.txt", "\xef\xbb\xbf \r\n", "the text is empty"},
         {"a.txt", "caf\xe9", "byte 4 is not valid UTF-8"},
         {"a.jsonl", "{\"text\": \" \"}", "the text is empty"},
@@ -93,7 +93,7 @@ TEST(saved_activations_give_the_same_file_and_fit_only_their_model) {
     expect_one_message(1, "qpack bare x.qm -q awq-uint4 --activations a.st",
                        "lm_head.input_abs_mean has the shape [72]");
     expect_one_message(1, AWQ "--activations chat/model.safetensors", "model.embed_tokens.weight is not the input");
-    expect_one_message(1, AWQ "--save-activations chat/model.safetensors", "is not an activations file");
+    expect_one_message(1, AWQ "--save-activations chat/model.safetensors", "would overwrite the input");
     expect_one_message(1, AWQ "--save-activations long.txt", "is not an activations file");
     expect_one_message(1, "qpack chat new.qm -q awq-uint4 --save-activations ./new.qm", "writing it");
     run(0, "! ls new.qm* *.partial");

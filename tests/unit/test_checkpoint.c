@@ -120,7 +120,7 @@ TEST(broken_safetensors_files_are_named) {
         buffer_free(&file);
     }
     expect_refusal(write_text(path, "version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer");
-    expect_refusal(write_text(path, ""), "cut short");
+    expect_refusal(write_text(path, ""), "an empty file");
 }
 
 TEST(a_hub_name_is_found_through_the_caches_links) {
@@ -143,7 +143,7 @@ TEST(a_hub_name_is_found_through_the_caches_links) {
 TEST(only_a_qm_file_is_overwritten) {
     qerror err;
     const char *folder = save(tiny_model_make(TINY_LLAMA), 1);
-    assert_fails(pack_with_rules(folder, "{}", in(folder, "model.safetensors"), &err), "is not a .qm file");
+    assert_fails(pack_with_rules(folder, "{}", in(folder, "config.json"), &err), "is not a .qm file");
     for (int i = 0; i < 2; i++)
         assert_ok(pack_with_rules(in(folder, "model.safetensors"), "{}", in(folder, "model.qm"), &err));
 }

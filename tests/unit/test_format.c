@@ -94,7 +94,7 @@ TEST(a_newer_version_and_other_files_are_named) {
     header->version = 2;
     header->checksum = qm_checksum(header, offsetof(qm_header, checksum));
     assert_fails(qfile_open(write_file(path, bytes.data, bytes.size), &err), "format version 2");
-    assert_fails(qfile_open(write_text(path, "GGUF"), &err), "not a .qm file");
+    assert_fails(qfile_open(write_text(path, "words"), &err), "not a .qm file");
     assert_fails(qfile_open(write_text(path, ""), &err), "empty");
     assert_fails(qfile_open(scratch_path("llama"), &err), "a folder");
     buffer_free(&bytes);

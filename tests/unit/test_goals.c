@@ -178,7 +178,7 @@ TEST(a_page_maps_the_layers_and_keeps_names_as_text) {
     assert_false(strstr(page.data, "<script") || strstr(page.data, "<b>") || strstr(page.data, "<i>") ||
                  strstr(page.data, "http"));
     buffer_free(&page);
-    expect_one_message(1, "qinfo x.qm --html x.qm", "exists and is not such a page");
+    expect_one_message(1, "qinfo x.qm --html x.qm", "would overwrite the input");
     run(0, "qinfo x.qm --verify");
 }
 

@@ -1,30 +1,17 @@
 /* A calibrated pack that is stopped at any write, and then run again. */
 #include "tests/support/check.h"
+#include "tests/support/mishap.h"
 #include "tests/support/scratch.h"
 #include "tests/support/tiny_model.h"
 
 #include <omp.h>
-#include <signal.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #define RULES \
     "{\"*.0.mlp.up_proj\": \"nf4\", \"*_attn.*\": \"awq-uint4-64\", \"*_proj\": \"gptq-4\", " \
     "\"*embed_tokens\": \"int4wo\"}"
 
-static long writes, fatal_write = -1;
-static int fatal_signal;
 static pack_goal goal;
-
-/* Takes the C library's place. The fatal write gets half way. */
-ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset) {
-    bool is_fatal = writes++ == fatal_write;
-    ssize_t written = syscall(SYS_pwrite64, fd, buf, is_fatal ? n / 2 : n, offset);
-    if (is_fatal) raise(fatal_signal);
-    return written;
-}
-
+static const pack_options *stopped_options;
 static const char *folder, *path, *partial_path, *text_path, *saved_path;
 
 static int make_model(void **) {
@@ -40,24 +27,21 @@ static int make_model(void **) {
 /* Returns the writes that it took. */
 static long pack(const char *rules, const pack_options *options) {
     qerror err;
-    writes = 0;
+    mishap.writes = 0;
     assert_ok(pack_for_goal(folder, rules, goal, path, options, &err));
     assert_false(path_exists(partial_path));
-    return writes;
+    return mishap.writes;
+}
+
+static bool pack_to_be_stopped(void) {
+    return pack(RULES, stopped_options);
 }
 
 static void pack_until(long last_write, int signal_number, const pack_options *options) {
     unlink(path);
-    pid_t child = fork();
-    if (!child) {
-        fatal_write = last_write;
-        fatal_signal = signal_number;
-        pack(RULES, options);
-        _exit(0);
-    }
-    int status;
-    waitpid(child, &status, 0);
-    assert_true(WIFSIGNALED(status) && !path_exists(path));
+    stopped_options = options;
+    stop_at_write(last_write, signal_number, pack_to_be_stopped);
+    assert_false(path_exists(path));
 }
 
 static void expect_contents(const char *file, const buffer *expected) {

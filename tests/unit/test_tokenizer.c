@@ -222,6 +222,9 @@ TEST(runaway_work_is_an_error) {
     check_encoding_fails(SPLIT_ON("(a|aa)+[bc]"), "a", 100, "too much work");
     /* No one search is costly here, but their sum is. */
     check_encoding_fails(SPLIT_ON("(a|aa)+[bc]|."), "aaaaaaaaaaaaaaaaaaaa.", 20000, "too much work");
+    /* These scan to the end of the text from every position, and never backtrack. */
+    check_encoding_fails(SPLIT_ON("(?=a*+b)|."), "a", 100000, "too much work");
+    check_encoding_fails(SPLIT_ON("(?:(?=.*+).)*+"), "a", 100000, "too much work");
     check_encoding_fails("'normalizer': {'type': 'Replace', 'pattern': {'String': 'a'}, "
                          "'content': 'aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa'}",
                          "a", 100, "lengthen the text");
