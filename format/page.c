@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define DOCTYPE "<!DOCTYPE html>"
+#define OPENING "<!DOCTYPE html>\n<!-- Written by qinfo -->"
 
 enum { MAX_MODULES = 48 }; /* of one map; a stack with more is listed instead */
 
@@ -202,7 +202,7 @@ static void put_matrices(FILE *page, const file_report *report) {
 
 static void put_heading(FILE *page, const file_report *report, const char *title) {
     report_totals totals = report_total(report);
-    fputs(DOCTYPE "\n<html lang=en><meta charset=utf-8><meta name=viewport content=\"width=device-width\"><title>",
+    fputs(OPENING "\n<html lang=en><meta charset=utf-8><meta name=viewport content=\"width=device-width\"><title>",
           page);
     put_text(page, title, false);
     fprintf(page, "</title>\n<style>%s</style>\n<h1>", style);
@@ -219,7 +219,7 @@ static void put_heading(FILE *page, const file_report *report, const char *title
 }
 
 bool page_write(const file_report *report, const char *title, const char *path, qerror *err) {
-    if (file_starts_otherwise(path, DOCTYPE, strlen(DOCTYPE)))
+    if (file_starts_otherwise(path, OPENING, strlen(OPENING)))
         return fail(err, "%s exists and is not such a page; choose another name, or remove it first", path);
     char *html = NULL;
     size_t size = 0;

@@ -164,7 +164,7 @@ int main(int argc, char **argv) {
         .program = "qpack",
         .usage =
             "Usage: qpack IN OUT.qm [OPTIONS]\n"
-            "Quantizes a model into one file. IN is a Hugging Face folder, a .safetensors file, or owner/model in\n"
+            "Quantizes a model into one file. IN is a Hugging Face folder, one checkpoint file, or owner/model in\n"
             "the local Hugging Face cache. Without options, the scheme is " DEFAULT_SCHEME ".\n"
             "A checkpoint that is already quantized keeps its codes, except where a rule in --map names a layer.\n",
         .examples = "Schemes (G is 32, 64, 128 or 256; B is 1 to 8):\n"

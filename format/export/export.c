@@ -260,7 +260,3 @@ bool export_as(const qfile *file, const export_target *target, const char *folde
     export_plan_free(&job.plan);
     return ok;
 }
-
-bool export_floats(const qfile *file, const char *folder, uint64_t shard_bytes, qerror *err) {
-    return export_as(file, NULL, folder, shard_bytes, NULL, err);
-}

@@ -11,9 +11,7 @@
  * Returns the bytes of the data that must follow. */
 uint64_t export_safetensors_header(const qtensor *tensors, size_t count, buffer *header);
 
-/* The decoded weights, in float32 and under the source's names and shapes. */
-bool export_floats(const qfile *file, const char *folder, uint64_t shard_bytes, qerror *err);
-
-/* The same codes in the target's format, or floats if that is NULL. Appends lines for the user to `notes`. */
+/* The same codes in the target's format; if that is NULL, the decoded weights in float32, under the source's names and
+ * shapes. For a target, it appends lines for the user to `notes`. */
 bool export_as(const qfile *file, const export_target *target, const char *folder, uint64_t shard_bytes, buffer *notes,
                qerror *err);

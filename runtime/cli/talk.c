@@ -4,6 +4,7 @@
 #include "runtime/generate.h"
 
 #include <editline/readline.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <locale.h>
 #include <stdlib.h>
@@ -234,8 +235,8 @@ static bool take_turn(conversation *talk, const char *line, qerror *err) {
     return ok;
 }
 
-/* NULL at the end of the input. */
-static char *read_line(void) {
+/* NULL at the end of the input. A line from a pipe may hold NULs, so it is checked here. */
+static char *read_line(bool *ok, qerror *err) {
     char *line = NULL;
     if (isatty(STDIN_FILENO)) {
         line = readline("> ");
@@ -245,7 +246,9 @@ static char *read_line(void) {
     }
     size_t capacity;
     ssize_t length = getline(&line, &capacity, stdin);
-    if (length < 0) {
+    *ok = length < 0 ? feof(stdin) || fail(err, "stdin: %s", strerror(errno))
+                     : text_check(line, (size_t)length, "the message", err);
+    if (length < 0 || !*ok) {
         free(line);
         return NULL;
     }
@@ -256,7 +259,7 @@ static char *read_line(void) {
 
 static bool converse(conversation *talk, qerror *err) {
     bool ok = true, done = false;
-    for (char *line; ok && !done && !ferror(stdout) && (line = read_line()); free(line)) {
+    for (char *line; ok && !done && !ferror(stdout) && (line = read_line(&ok, err)); free(line)) {
         const char *text = line + text_bom_bytes(line, strlen(line));
         done = strcmp(text, "/exit") == 0;
         if (strcmp(text, "/reset") == 0)

@@ -4,11 +4,11 @@
 #include "common/random.h"
 #include "tests/fuzz/targets.h"
 
-// NOLINTBEGIN(readability-redundant-declaration): libFuzzer has no header
+// NOLINTBEGIN(misc-use-internal-linkage): libFuzzer has no header
 size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t max_size);
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
-// NOLINTEND(readability-redundant-declaration)
+// NOLINTEND(misc-use-internal-linkage)
 
 enum { TEXT_GROWTH = 32 };
 

@@ -116,14 +116,15 @@ void fuzz_container(span input) {
 static bool measure_tensors(const cJSON *index, qtensor *tensors, qerror *err) {
     const cJSON *entry;
     cJSON_ArrayForEach(entry, index) {
-        if (!tensor_from_json(entry, tensors, err) || tensors++->bytes > MOST_WEIGHT_BYTES) return false;
+        if (!tensor_from_json(entry, tensors, err) || tensors->bytes > MOST_WEIGHT_BYTES) return false;
+        tensors++;
     }
     return true;
 }
 
 static bool add_sections(qwriter *writer, const cJSON *sections, qerror *err) {
     static const char *const names[] = {SECTION_PROVENANCE, SECTION_DECODER,     SECTION_GENERATION,
-                                        SECTION_EVALUATION, SECTION_CALIBRATION, SECTION_FILE_PREFIX "config.json"};
+                                        SECTION_EVALUATION, SECTION_CALIBRATION, (SECTION_FILE_PREFIX "config.json")};
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
         buffer text = {0};

@@ -63,7 +63,7 @@ TEST(bad_text_is_one_message_and_leaves_nothing) {
     static const char *const cases[][3] = {
         {"a.txt", "", "an empty file"},
         {"a.txt", "\xef\xbb\xbf \r\n", "the text is empty"},
-        {"a.txt", "caf\xe9", "byte 4 is not valid UTF-8"},
+        {"a.txt", "caf\xe9", "line 1, column 4: not valid UTF-8"},
         {"a.jsonl", "{\"text\": \" \"}", "the text is empty"},
         {"a.jsonl", "{\"text\": \"a\"}\n\n{\"text\": 'b'}", "line 3, column 10: JSON needs double quotes"},
         {"a.jsonl", "{\"text\": \"a\"}\n{\"prompt\": \"b\"}", "line 2: expected an object with a string \"text\""},

@@ -249,7 +249,7 @@ TEST(gptq_holds_act_order_and_a_zero_point_of_0) {
 TEST(grouped_heads_go_back_to_the_order_of_the_source) {
     qfile *file = qfile_open(pack_tiny_family("hunyuan_image", by_default("int8wo")), &err);
     buffer notes = {0};
-    assert_ok(file && export_floats(file, scratch_path("floats"), UINT64_MAX, &err) &&
+    assert_ok(file && export_as(file, NULL, scratch_path("floats"), UINT64_MAX, NULL, &err) &&
               export_as(file, &compressed_tensors_target, scratch_path("int8"), UINT64_MAX, &notes, &err));
     buffer floats = read_file(scratch_path("floats/model.safetensors"));
     buffer packed = read_file(scratch_path("int8/model.safetensors"));

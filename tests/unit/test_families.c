@@ -73,7 +73,8 @@ TEST(an_export_undoes_every_rearrangement) {
         checkpoint exported;
         qfile *file = qfile_open(pack_tiny_family(*name, "{}"), &err);
         const char *folder = scratch_path("%s-export", *name);
-        assert_ok(file && export_floats(file, folder, UINT64_MAX, &err) && checkpoint_open(&exported, folder, &err));
+        assert_ok(file && export_as(file, NULL, folder, UINT64_MAX, NULL, &err) &&
+                  checkpoint_open(&exported, folder, &err));
         tiny_model *tiny = tiny_family_make(*name);
         for (const tiny_tensor *tensor = tiny->tensors; tensor < tiny->tensors + tiny->count; tensor++) {
             bool is_normalized = text_starts_with(*name, "baichuan2") && strcmp(tensor->name, "lm_head.weight") == 0;

@@ -189,8 +189,8 @@ TEST(an_unquantized_export_is_the_source_in_float32) {
         qerror err;
         qfile *file = qfile_open(pack_tiny(kind, "{}"), &err);
         const char *folder = scratch_path("export-%s", tiny_names[kind]);
-        assert_ok(file && export_floats(file, folder, kind == TINY_LLAMA ? 100000 : EXPORT_SHARD_BYTES, &err));
-        assert_fails(export_floats(file, folder, EXPORT_SHARD_BYTES, &err), "not empty");
+        assert_ok(file && export_as(file, NULL, folder, kind == TINY_LLAMA ? 100000 : EXPORT_SHARD_BYTES, NULL, &err));
+        assert_fails(export_as(file, NULL, folder, EXPORT_SHARD_BYTES, NULL, &err), "not empty");
         checkpoint source, exported;
         assert_ok(checkpoint_open(&source, scratch_path("%s", tiny_names[kind]), &err) &&
                   checkpoint_open(&exported, folder, &err));
@@ -211,7 +211,7 @@ TEST(a_failed_export_leaves_nothing) {
     flip_bit(path, 200000, 0);
     qfile *file = qfile_open(path, &err);
     assert_ok(file);
-    assert_fails(export_floats(file, scratch_path("failed"), 100000, &err), "is damaged");
+    assert_fails(export_as(file, NULL, scratch_path("failed"), 100000, NULL, &err), "is damaged");
     assert_false(path_exists(scratch_path("failed")));
     qfile_close(file);
 }

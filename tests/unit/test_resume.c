@@ -46,7 +46,8 @@ static void pack_until(long last_write, int signal_number, const pack_options *o
 
 static void expect_contents(const char *file, const buffer *expected) {
     buffer found = read_file(file);
-    assert_true(found.size == expected->size && memcmp(found.data, expected->data, found.size) == 0);
+    assert_int_equal(found.size, expected->size);
+    assert_memory_equal(found.data, expected->data, found.size);
     buffer_free(&found);
 }
 

@@ -122,6 +122,8 @@ TEST(a_mistake_in_a_text_has_its_line_and_column) {
                        "stdin: line 2, column 3: not");
     expect_one_message(1, "printf 'a\\0b\\0' >t.txt && qpack model x.qm -q gptq-4 --calib t.txt",
                        "line 1, column 2: a NUL");
+    run(1, "printf 'a\\0b\\n' | qrun model.qm -i");
+    assert_contains(errors.data, "column 2: a NUL");
     run(0, "cp -r model 'm\u00f6del \u65e5\u672c' && qpack 'm\u00f6del \u65e5\u672c/' '\u00e9.qm' && cmp model.qm "
            "'\u00e9.qm' &&"
            "qinfo '\u00e9.qm' --export '\u00fc/' && test -s '\u00fc/config.json'");

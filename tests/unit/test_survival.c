@@ -35,7 +35,7 @@ static bool pack(void) {
 
 static bool export_shards(void) {
     qfile *file = qfile_open(scratch_path("new.qm"), &err);
-    bool ok = file && export_floats(file, scratch_path("out/export"), 200000, &err);
+    bool ok = file && export_as(file, NULL, scratch_path("out/export"), 200000, NULL, &err);
     qfile_close(file);
     return ok;
 }
@@ -151,13 +151,14 @@ TEST(no_output_replaces_an_input_or_another_kind_of_file) {
         {"qpack inputs/w.partial inputs/w", "would overwrite the input"},
         {"qpack model inputs/text --calib inputs/text.partial", "would overwrite the input"},
         {"qinfo inputs/m.partial --html inputs/m", "would overwrite the input"},
-        {"qinfo new.qm --html model/config.json", "is not such a page"},
+        {"qinfo new.qm --html inputs/index.html", "is not such a page"},
         {"qinfo new.qm --export model", "is not empty"},
         {"qrun inputs/m.partial --tokens 1 --logits inputs/m", "would overwrite the input"},
         {"qrun new.qm --tokens 1 --logits model/config.json", "is not a .npy file"},
     };
     run(0, "mkdir inputs && cp model/model.safetensors inputs/w.partial && cp new.qm inputs/m.partial &&"
-           "echo words >inputs/text.partial && cksum model/* inputs/* >before");
+           "echo '<!DOCTYPE html>' >inputs/index.html && echo words >inputs/text.partial && cksum model/* inputs/* "
+           ">before");
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         expect_one_message(1, cases[i][0], cases[i][1]);
     run(0, "cksum model/* inputs/* | cmp - before");
