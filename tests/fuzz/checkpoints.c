@@ -6,23 +6,26 @@
 
 #include <math.h>
 
-static void pack_and_use(const char *location, const char *scheme_text) {
+static void pack_and_use(const char *location, const char *scheme_text, const cJSON *map) {
     qerror err;
     scheme fallback;
-    packer job;
+    rule_set rules = {0};
+    packer job = {0};
     scheme_parse(scheme_text, &fallback, &err);
-    const pack_request request = {&(rule_set){}, .fallback = &fallback};
+    const pack_request request = {&rules, .fallback = &fallback};
     const char *path = put_file("out.qm", NULL, 0);
-    bool is_packed = pack_plan(&job, location, &request, &err) &&
+    bool is_packed = (!cJSON_IsObject(map) || rules_from_json(&rules, map, &err)) &&
+                     pack_plan(&job, location, &request, &err) &&
                      inventory_source_bytes(&job.stock, 0, job.stock.count) <= MOST_WEIGHT_BYTES &&
                      pack_write(&job, path, &(pack_options){0}, &err);
     pack_free(&job);
+    rules_free(&rules);
     if (is_packed) promise(use_packed_file(path, false, &err), &err);
 }
 
 void fuzz_weights_file(span input) {
     fresh_folder();
-    pack_and_use(put_file("weights", input.data, input.size), "int8wo");
+    pack_and_use(put_file("weights", input.data, input.size), "int8wo", NULL);
 }
 
 /* A shape alone stands for floats. Elements are the whole "values" in turn, else small floats or arbitrary codes. */
@@ -70,7 +73,7 @@ void fuzz_checkpoint(span input) {
     qtensor *tensors = must_alloc((size_t)cJSON_GetArraySize(listed), sizeof *tensors);
     buffer file = {0}, data = {0}, config = {0};
     size_t count = 0;
-    bool ok = cJSON_IsObject(listed) && json_member(all, "config");
+    bool ok = cJSON_IsObject(listed);
     for (const cJSON *entry = ok ? listed->child : NULL; ok && entry; entry = entry->next)
         ok = append_tensor(entry, &tensors[count++], &data);
     if (ok) {
@@ -78,11 +81,11 @@ void fuzz_checkpoint(span input) {
         export_safetensors_header(tensors, count, &file);
         if (json_member(all, "metadata")) add_metadata(&file, json_member(all, "metadata"));
         buffer_append(&file, data.data, data.size);
-        append_value(&config, json_member(all, "config"));
-        put_file("model.safetensors", file.data, file.size);
+        if (json_member(all, "config")) append_value(&config, json_member(all, "config"));
+        put_file(config.data ? "model.safetensors" : "consolidated.safetensors", file.data, file.size);
         put_file("config.json", config.data, config.size);
         put_files(json_member(all, "files"));
-        pack_and_use(folder, "none");
+        pack_and_use(folder, "none", json_member(all, "rules"));
     }
     buffer_free(&config);
     buffer_free(&data);
