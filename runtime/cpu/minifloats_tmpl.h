@@ -48,7 +48,7 @@ ALWAYS_INLINE void add_scaled(vf sum, vf scale, float *out) {
 
 ALWAYS_INLINE void stream_stretch(uint32_t bits, uint32_t count, const stretch *at) {
     alignas(LINE_BYTES) float inputs[WIDENED_COLUMNS];
-    for (size_t i = 0; i < at->blocks * BLOCK_COLUMNS; i += LANES)
+    for (size_t i = 0; i / BLOCK_COLUMNS < at->blocks; i += LANES)
         vf_store(inputs + i, vf_load(at->inputs + i) * INPUT_LIFT);
     vf sums[MAX_BANDS * STRIPS] = {0};
     for (size_t b = 0; b < at->blocks; b++) {
