@@ -1,9 +1,9 @@
 # qpack, qrun and qinfo. docs/development.md lists the targets.
 
 SANITIZED_CFLAGS := -O1 -g1 -w -DPLAIN_LOOPS -fsanitize=address,undefined -fno-sanitize-recover=all
-ifdef SANITIZE # with no warnings, since the sanitizers cause false ones
+ifdef SANITIZE # with no warnings, since the sanitizers cause false ones; with fused multiply-adds, as at -O2
 BUILD  ?= build/sanitized
-CFLAGS := $(SANITIZED_CFLAGS)
+CFLAGS := $(SANITIZED_CFLAGS) -fexpensive-optimizations
 NVCC   :=
 endif
 

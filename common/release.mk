@@ -32,7 +32,8 @@ dist:
 DEB_MAINTAINER ?= qpack maintainers
 DEB_ROOT := $(BUILD)/deb/root
 
-# LAPACKE is opened on first need, so dpkg-shlibdeps cannot see it. It insists on a debian/control.
+# LAPACKE is opened on first need, so dpkg-shlibdeps cannot see it. It insists on a debian/control, and must find
+# Debian's libgomp before that of a GCC from elsewhere.
 deb: all
 	$(call install_missing,dpkg-dev)
 	rm -rf $(BUILD)/deb
@@ -41,7 +42,8 @@ deb: all
 	$(MAKE) install DESTDIR=$(abspath $(DEB_ROOT)) PREFIX=/usr
 	strip $(DEB_ROOT)/usr/bin/*
 	gzip -9n $(DEB_ROOT)/usr/share/man/man1/*
-	linked=$$(cd $(BUILD)/deb && dpkg-shlibdeps -O --warnings=0 root/usr/bin/*) && printf '%s\n' \
+	linked=$$(cd $(BUILD)/deb && dpkg-shlibdeps -O --warnings=0 \
+	    -l/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH 2>/dev/null) root/usr/bin/*) && printf '%s\n' \
 	    'Package: qpack' 'Version: $(VERSION)' "Architecture: $$(dpkg --print-architecture)" \
 	    'Maintainer: $(DEB_MAINTAINER)' 'Section: science' 'Priority: optional' \
 	    "Installed-Size: $$(du -sk $(DEB_ROOT)/usr | cut -f1)" \

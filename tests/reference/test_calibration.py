@@ -105,7 +105,7 @@ def test_awq_pays_on_the_models_own_text(packed, score, name):
     assert score(name, sampled)["mean_kl"] < 0.85 * score(name, packed(name, "int4wo-128"))["mean_kl"]
 
 
-@pytest.mark.parametrize("name", REAL_MODELS)
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("smollm2", marks=pytest.mark.slow)])
 def test_saved_activations_equal_those_of_the_documented_hooks(real_model, packed, tmp_path, name):
     tokenizer = AutoTokenizer.from_pretrained(real_model(name))
     if tokenizer.chat_template:

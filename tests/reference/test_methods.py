@@ -134,7 +134,9 @@ def real_matrices(request, real_model, tmp_path_factory):
     return path, matrices
 
 
-@pytest.mark.parametrize("scheme", ORIGINALS)
+@pytest.mark.parametrize(
+    "scheme", [pytest.param(name, marks=[pytest.mark.slow] * name.endswith("-64-hqq")) for name in ORIGINALS]
+)
 def test_error_is_within_1_percent_of_the_original(programs, real_matrices, tmp_path, scheme):
     path, matrices = real_matrices
     report = programs.pack(path, tmp_path / "model.qm", scheme)

@@ -92,7 +92,7 @@ class Int8Cache(DynamicCache):
         )
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("smollm2", marks=pytest.mark.slow)])
 def test_int8_cache_follows_its_simulation(programs, real_model, packed, name):
     model = AutoModelForCausalLM.from_pretrained(real_model(name), dtype=torch.float32)
     tokens = AutoTokenizer.from_pretrained(real_model(name))(TEXT).input_ids[:TOKENS]

@@ -77,7 +77,7 @@ TEST(bad_text_is_one_message_and_leaves_nothing) {
         expect_one_message(1, command, cases[i][2]);
         free(command);
     }
-    expect_one_message(1, AWQ "--calib chat/model.safetensors", "binary");
+    expect_one_message(1, AWQ "--calib chat/model.safetensors", "found a safetensors file");
     expect_one_message(1, AWQ "--eval missing.txt", "missing.txt");
     expect_one_message(1, "qpack bare x.qm -q awq-uint4 --calib short.txt", "no tokenizer.json");
     expect_one_message(1, "qpack bare x.qm --eval short.txt", "no tokenizer.json");
