@@ -11,7 +11,7 @@ enum {
     TEMPLATE_MAX_NESTING = 200,           /* of blocks and expressions in the source */
     TEMPLATE_MAX_DEPTH = 1000,            /* of blocks, expressions, macro calls and data while rendering */
     TEMPLATE_MAX_RANGE = 100000,          /* items of one range(), as in Jinja's sandbox */
-    TEMPLATE_MAX_STEPS = 50000000,        /* a step is one operation, one item visited or a few bytes handled */
+    TEMPLATE_MAX_STEPS = 25000000,        /* a step is one operation, one item visited or a few bytes handled */
     TEMPLATE_MAX_TEXT_BYTES = 64 << 20,   /* of the output, and of any one string */
     TEMPLATE_MAX_MEMORY_BYTES = 384 << 20 /* of all the values that one rendering makes */
 };

@@ -174,10 +174,10 @@ TEST(limits_nesting_in_values) {
 
 TEST(limits_steps) {
     assert_error("{% set r = range(100000) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
-                 "more than 50000000 steps");
-    assert_error(NESTED(64, "[ns.x, ns.x]") "{{ ns.x == ns.x }}", "more than 50000000 steps");
+                 "more than 25000000 steps");
+    assert_error(NESTED(64, "[ns.x, ns.x]") "{{ ns.x == ns.x }}", "more than 25000000 steps");
     assert_error("{% set s = 'x' * 1000000 %}{% for a in range(100000) %}{{ 'y' in s }}{% endfor %}",
-                 "more than 50000000 steps");
+                 "more than 25000000 steps");
 }
 
 TEST(limits_text_and_memory) {
