@@ -3,24 +3,7 @@
 #include "common/file.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
-
-enum { MAX_REPORT_BYTES = 1 << 16 };
-
-double reported_number(const char *path, const char *label, int index) {
-    buffer text = {0};
-    qerror missing;
-    double number = NAN;
-    char *start = file_read_all(path, MAX_REPORT_BYTES, &text, &missing) ? strstr(text.data, label) : NULL, *end;
-    if (start) start += strlen(label);
-    for (int i = 0; start && i <= index; i++, start = end) {
-        number = strtod(start, &end);
-        if (end == start) number = NAN;
-    }
-    buffer_free(&text);
-    return number;
-}
 
 /* A limit binds every group below it. In a container, the folders above its own group's are not there. */
 static double least_on_path(arena *pool, const char *mount, char *group, bool is_version_2, cgroup_limit *limit_of) {

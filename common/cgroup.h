@@ -9,6 +9,3 @@ typedef double cgroup_limit(arena *pool, const char *folder, bool is_version_2);
 /* The least limit of the process's own group and those above it, or infinity. `root` stands before /proc and /sys, and
  * is empty outside tests. */
 double cgroup_least_limit(const char *root, const char *controller, cgroup_limit *limit_of);
-
-/* The number at `index` among those that follow `label` in one of the kernel's reports, or NaN. */
-double reported_number(const char *path, const char *label, int index);

@@ -1,6 +1,7 @@
 #include "common/cores.h"
 
 #include "common/cgroup.h"
+#include "common/file.h"
 
 #include <math.h>
 #include <omp.h>

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -82,6 +83,20 @@ bool file_read_all(const char *path, size_t limit, buffer *out, qerror *err) {
     return ok;
 }
 
+double reported_number(const char *path, const char *label, int index) {
+    buffer text = {0};
+    qerror missing;
+    double number = NAN;
+    char *start = file_read_all(path, MAX_REPORT_BYTES, &text, &missing) ? strstr(text.data, label) : NULL, *end;
+    if (start) start += strlen(label);
+    for (int i = 0; start && i <= index; i++, start = end) {
+        number = strtod(start, &end);
+        if (end == start) number = NAN;
+    }
+    buffer_free(&text);
+    return number;
+}
+
 bool path_exists(const char *path) {
     struct stat status;
     return lstat(path, &status) == 0;
@@ -96,15 +111,4 @@ bool path_is_same_file(const char *a, const char *b) {
     struct stat first, second;
     return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
            first.st_ino == second.st_ino;
-}
-
-bool file_starts_otherwise(const char *path, const char *start, size_t size) {
-    input_file old = {0};
-    char *found = must_alloc(size, 1);
-    qerror absent;
-    bool is_other = input_open(&old, path, &absent) && old.size &&
-                    (!input_read(&old, 0, found, size, &absent) || memcmp(found, start, size) != 0);
-    input_close(&old);
-    free(found);
-    return is_other;
 }

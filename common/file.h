@@ -29,10 +29,12 @@ void input_close(input_file *file);
 bool file_read_all(const char *path, size_t limit, buffer *out, qerror *err);
 bool stream_read_all(int descriptor, const char *name, size_t limit, buffer *out, qerror *err);
 
+enum { MAX_REPORT_BYTES = 1 << 16 }; /* of a file under /proc or /sys */
+
+/* The number at `index` among those that follow `label` in such a file, or NaN. */
+double reported_number(const char *path, const char *label, int index);
+
 /* True for a broken symbolic link too, so that reading it reports the damage. */
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 bool path_is_same_file(const char *a, const char *b);
-
-/* Whether `path` is a file that is not empty, and does not start with these bytes: one that must not be replaced. */
-bool file_starts_otherwise(const char *path, const char *start, size_t size);

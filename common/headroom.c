@@ -1,6 +1,7 @@
 #include "common/headroom.h"
 
 #include "common/cgroup.h"
+#include "common/file.h"
 #include "common/text.h"
 
 #include <math.h>

@@ -1,6 +1,5 @@
 #include "common/json.h"
 
-#include "common/file.h"
 #include "common/memory.h"
 #include "common/name_index.h"
 #include "common/text.h"
@@ -125,8 +124,7 @@ cJSON *json_parse_tensors(const char *text, size_t size, size_t most_tensors, qe
 }
 
 static cJSON *parse_object(const buffer *text, qerror *err) {
-    cJSON *value =
-        check_file_kind(text->data, text->size, "JSON", err) ? json_parse(text->data, text->size, err) : NULL;
+    cJSON *value = json_parse(text->data, text->size, err);
     if (!value || cJSON_IsObject(value)) return value;
     error_set(err, "expected a JSON object");
     cJSON_Delete(value);
@@ -136,7 +134,7 @@ static cJSON *parse_object(const buffer *text, qerror *err) {
 cJSON *json_read_object(const char *path, qerror *err) {
     buffer text = {0};
     cJSON *value = NULL;
-    if (file_read_all(path, JSON_MAX_FILE_BYTES, &text, err)) {
+    if (file_read_expected(path, "JSON", JSON_MAX_FILE_BYTES, &text, err)) {
         value = parse_object(&text, err);
         if (!value) error_add_context(err, "%s", path);
     }

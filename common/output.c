@@ -43,6 +43,21 @@ bool output_check_spares(const char *path, const char *input, qerror *err) {
     return spares || fail(err, "writing %s would overwrite the input %s; name another file", path, input);
 }
 
+bool fail_to_replace(const char *path, const char *kind, qerror *err) {
+    return fail(err, "%s exists and is not %s; choose another name, or remove it first", path, kind);
+}
+
+bool output_check_kind(const char *path, const void *magic, size_t size, const char *kind, qerror *err) {
+    input_file old = {0};
+    char *found = must_alloc(size, 1);
+    qerror absent;
+    bool is_other = input_open(&old, path, &absent) && old.size &&
+                    (!input_read(&old, 0, found, size, &absent) || memcmp(found, magic, size) != 0);
+    input_close(&old);
+    free(found);
+    return !is_other || fail_to_replace(path, kind, err);
+}
+
 bool output_reserve(const output_file *file, uint64_t bytes, qerror *err) {
     struct stat status;
     struct statvfs disk;

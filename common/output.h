@@ -13,6 +13,12 @@ typedef struct {
 /* Fails if writing `path` would destroy the file `input`. Either may be NULL. */
 bool output_check_spares(const char *path, const char *input, qerror *err);
 
+/* Fails because `path` holds a file that is not of the `kind` to be written. */
+bool fail_to_replace(const char *path, const char *kind, qerror *err);
+
+/* Fails so if that file is not empty, and does not start with `magic`. */
+bool output_check_kind(const char *path, const void *magic, size_t size, const char *kind, qerror *err);
+
 /* Fails at once if the disk lacks `expected_bytes`, or if another process is writing the same path. */
 bool output_open(output_file *file, const char *path, uint64_t expected_bytes, qerror *err);
 

@@ -1,5 +1,6 @@
 #include "common/wrong_file.h"
 
+#include "common/file.h"
 #include "common/memory.h"
 #include "common/text.h"
 
@@ -71,4 +72,9 @@ bool check_file_kind(const void *start, size_t size, const char *expected, qerro
     const file_start copy = start_of(start, size);
     const char *kind = kind_of(copy.bytes, size);
     return !kind || fail(err, "expected %s, found %s", expected, kind);
+}
+
+bool file_read_expected(const char *path, const char *expected, size_t limit, buffer *out, qerror *err) {
+    return file_read_all(path, limit, out, err) &&
+           (check_file_kind(out->data, out->size, expected, err) || fail_in(err, "%s", path));
 }

@@ -219,8 +219,7 @@ static void put_heading(FILE *page, const file_report *report, const char *title
 }
 
 bool page_write(const file_report *report, const char *title, const char *path, qerror *err) {
-    if (file_starts_otherwise(path, OPENING, strlen(OPENING)))
-        return fail(err, "%s exists and is not such a page; choose another name, or remove it first", path);
+    if (!output_check_kind(path, OPENING, strlen(OPENING), "such a page", err)) return false;
     char *html = NULL;
     size_t size = 0;
     FILE *page = must(open_memstream(&html, &size));

@@ -208,6 +208,7 @@ bool activations_read(activations_file *self, const inventory *stock, const shar
         }
     }
     if (stats->whole.values && !read_whole_covariance(found, start, stats, err)) return false;
+    if (!input_check_unchanged(&self->file, err)) return false;
     return (input_stats_are_valid(stats) &&
             isfinite(largest_magnitude(stats->whole.values, stats->whole.channels * stats->whole.stride))) ||
            fail(err, "%s: %s or %s holds a NaN, an infinity or a negative mean; collect them in float32",
@@ -223,8 +224,7 @@ bool activations_check_replaceable(const char *path, qerror *err) {
         is_ours = text_ends_with(tensor->name, MAGNITUDES) || text_ends_with(tensor->name, COVARIANCE) ||
                   strcmp(tensor->name, TOKENS) == 0;
     activations_close(&old);
-    return is_ours ||
-           fail(err, "%s exists and is not an activations file; choose another name, or remove it first", path);
+    return is_ours || fail_to_replace(path, "an activations file", err);
 }
 
 static uint64_t input_bytes(uint32_t channels) {

@@ -14,9 +14,7 @@ typedef struct {
     uint64_t tokens; /* 0 if the file does not say */
 } activations_file;
 
-/* Fails, naming a tensor, unless the file fits the model and has every input that its schemes need. Close it either
- * way.
- */
+/* Fails, naming a tensor, unless the file fits the model and has each input that is needed. Close it either way. */
 bool activations_open(activations_file *self, const char *path, const inventory *stock, qerror *err);
 void activations_close(activations_file *self);
 

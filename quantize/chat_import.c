@@ -26,8 +26,7 @@ static const char *default_template(const cJSON *config) {
 static bool read_template(const text_settings *settings, buffer *text, qerror *err) {
     const char *path = checkpoint_file(settings->source, "chat_template.jinja");
     if (path)
-        return file_read_all(path, TEMPLATE_MAX_SOURCE_BYTES, text, err) &&
-               (check_file_kind(text->data, text->size, "a chat template", err) || fail_in(err, "%s", path)) &&
+        return file_read_expected(path, "a chat template", TEMPLATE_MAX_SOURCE_BYTES, text, err) &&
                text_check(text->data, text->size, path, err);
     cJSON *separate;
     bool ok = checkpoint_read_json(settings->source, "chat_template.json", &separate, err);

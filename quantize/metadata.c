@@ -18,8 +18,7 @@ static bool add_sidecars(qwriter *writer, const char *folder, bool is_untied, qe
         const char *path = arena_format(&names, "%s/%s", folder, file->name);
         if (!path_exists(path) || (file->repeats_tokenizer_json && has_tokenizer_json)) continue;
         buffer bytes = {0};
-        ok = file_read_all(path, QM_MAX_SECTION_BYTES, &bytes, err) &&
-             (check_file_kind(bytes.data, bytes.size, "one of the model's files", err) || fail_in(err, "%s", path));
+        ok = file_read_expected(path, "one of the model's files", QM_MAX_SECTION_BYTES, &bytes, err);
         if (ok && is_untied && strcmp(file->name, "config.json") == 0) config_untie(&bytes);
         size_t mark = text_bom_bytes(bytes.data, bytes.size); /* transformers cannot read past one */
         ok = ok && qwriter_add_section(writer, arena_format(&names, SECTION_FILE_PREFIX "%s", file->name),

@@ -57,15 +57,15 @@ bool pack_estimate(packer *job, qerror *err) {
 /* A slip on the command line must not cost a checkpoint or a rules file. */
 static bool check_replaceable(const packer *job, const char *path, const pack_options *options, qerror *err) {
     const char *const outputs[] = {path, options->save_activations};
-    const char *const texts[] = {options->calibration_text, options->evaluation_text, options->activations};
+    const char *const texts[] = {options->calibration_text, options->evaluation_text, options->activations,
+                                 options->map};
     for (size_t out = 0; out < COUNT_OF(outputs); out++) {
         for (size_t i = 0; i < job->source.shard_count; i++)
             if (!output_check_spares(outputs[out], job->source.shards[i].path, err)) return false;
         for (size_t i = 0; i < COUNT_OF(texts); i++)
             if (!output_check_spares(outputs[out], texts[i], err)) return false;
     }
-    return !file_starts_otherwise(path, QM_MAGIC, sizeof QM_MAGIC) ||
-           fail(err, "%s exists and is not a .qm file; choose another name, or remove it first", path);
+    return output_check_kind(path, QM_MAGIC, sizeof QM_MAGIC, "a .qm file", err);
 }
 
 static bool check_tied_copy(const packer *job, qerror *err) {

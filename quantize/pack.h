@@ -29,6 +29,7 @@ typedef struct {
 /* Each path may be NULL. Calibration takes the activations, else the text, else text that the model samples itself. */
 typedef struct {
     const char *calibration_text, *activations, *save_activations, *evaluation_text;
+    const char *map;                              /* where the rules came from, so that no output replaces it */
     size_t calibration_tokens, evaluation_chunks; /* the most of each */
     bool show_progress;
 } pack_options;

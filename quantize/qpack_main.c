@@ -132,13 +132,13 @@ static void check_arguments(const command_line *line, const pack_options *how, i
 }
 
 int main(int argc, char **argv) {
-    const char *map = NULL, *scheme_text = NULL, *size = NULL;
+    const char *scheme_text = NULL, *size = NULL;
     bool dry_run = false, json = false, rotates = false;
     double bits = UNSET, sqnr = UNSET;
     int64_t threads = UNSET, tokens = UNSET, chunks = UNSET;
     pack_options how = {.show_progress = true};
     option options[] = {
-        {"map", 0, "FILE", "rules that give modules their schemes", .text = &map},
+        {"map", 0, "FILE", "rules that give modules their schemes", .text = &how.map},
         {"quantization", 'q', "SCHEME", "the scheme of whatever the rules leave open", .text = &scheme_text},
         {"size", 0, "BYTES", "choose each tensor's width so that the file is no larger, as in 4.5G", .text = &size},
         {"bits", 0, "N", "the same for a mean number of bits per weight", .number = &bits, .min = 1, .max = 32},
@@ -199,17 +199,17 @@ int main(int argc, char **argv) {
     rule_set rules = {0};
     packer job = {0};
     const pack_request request = {&rules,
-                                  scheme_text || !map ? &fallback : NULL,
+                                  scheme_text || !how.map ? &fallback : NULL,
                                   choose_goal(&line, size, bits, sqnr, scheme_text),
                                   rotates,
                                   how.activations,
                                   !scheme_text};
-    bool ok = (!map || rules_read(&rules, map, &err)) && pack_plan(&job, line.operands[0], &request, &err) &&
+    bool ok = (!how.map || rules_read(&rules, how.map, &err)) && pack_plan(&job, line.operands[0], &request, &err) &&
               (dry_run ? pack_estimate(&job, &err) : pack_write(&job, line.operands[1], &how, &err));
     if (ok) {
         if (job.source.quantized_by)
             note_import(&job, scheme_text || rules.has_default || request.goal.kind != NO_GOAL);
-        else if (!map && !scheme_text && request.goal.kind == NO_GOAL)
+        else if (!how.map && !scheme_text && request.goal.kind == NO_GOAL)
             print_note("the scheme is the default, " DEFAULT_SCHEME
                        "; --size or --bits takes longer, and keeps more quality");
         if (scheme_text && rules.has_default) print_note("-q has no effect, because the rules have a \"_default\"");

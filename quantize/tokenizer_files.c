@@ -8,8 +8,7 @@
 #define MAX_FILE_BYTES ((size_t)64 << 20) /* of a tokenizer.model or a merges.txt */
 
 static bool read_file(const char *path, buffer *bytes, qerror *err) {
-    return file_read_all(path, MAX_FILE_BYTES, bytes, err) &&
-           (check_file_kind(bytes->data, bytes->size, "a tokenizer", err) || fail_in(err, "%s", path));
+    return file_read_expected(path, "a tokenizer", MAX_FILE_BYTES, bytes, err);
 }
 
 static bool import_json_file(tokenizer_draft *draft, text_settings *settings, const char *path, qerror *err) {

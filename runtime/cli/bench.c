@@ -1,6 +1,6 @@
 /* --bench: the speed of prefill and of decoding, on made-up tokens. */
-#include "common/cgroup.h"
 #include "common/clock.h"
+#include "common/file.h"
 #include "runtime/cli/qrun.h"
 #include "runtime/generate.h"
 

@@ -60,10 +60,9 @@ static bool write_logits(qrun *run, const token_list *tokens, size_t unscored, c
 bool run_logits(qrun *run, qerror *err) {
     const char *path = run->args->logits_path;
     if (!output_check_spares(path, qfile_path(run->model.file), err) ||
-        !output_check_spares(path, run->args->prompt_file, err))
+        !output_check_spares(path, run->args->prompt_file, err) ||
+        !output_check_kind(path, NPY_MAGIC, strlen(NPY_MAGIC), "a .npy file", err))
         return false;
-    if (file_starts_otherwise(path, NPY_MAGIC, strlen(NPY_MAGIC)))
-        return fail(err, "%s exists and is not a .npy file; choose another name, or remove it first", path);
     token_list tokens = {0};
     output_file out = {0};
     size_t unscored = (size_t)MAX_OF(run->args->prefill, 1) - 1, vocabulary = run->model.network.shape.vocabulary;

@@ -111,6 +111,19 @@ TEST(a_shard_that_changes_during_a_pack_is_an_error) {
     }
 }
 
+static void touch_activations(void) {
+    run(0, "touch -d 2001-01-01 inputs.st");
+}
+
+TEST(activations_that_change_during_a_pack_are_an_error) {
+    run(0, "qpack model awq.qm -q awq-uint4 --calib-tokens 20 --save-activations inputs.st");
+    const pack_options options = {.activations = scratch_path("inputs.st")};
+    mishap = (write_mishap){.at = 2, .happen = touch_activations};
+    assert_fails(pack_with_options(scratch_path("model"), "{\"_default\": \"awq-uint4\"}", scratch_path("awq.qm"),
+                                   &options, &err),
+                 "changed while in use");
+}
+
 /* The reply to the first message shows that the file is mapped and checked. */
 static void change_during_conversation(const char *change) {
     run(1,
@@ -150,6 +163,7 @@ TEST(no_output_replaces_an_input_or_another_kind_of_file) {
         {"qpack model x.qm --save-activations model/../model/model.safetensors", "would overwrite the input"},
         {"qpack inputs/w.partial inputs/w", "would overwrite the input"},
         {"qpack model inputs/text --calib inputs/text.partial", "would overwrite the input"},
+        {"qpack model inputs/map --map inputs/map.partial", "would overwrite the input"},
         {"qinfo inputs/m.partial --html inputs/m", "would overwrite the input"},
         {"qinfo new.qm --html inputs/index.html", "is not such a page"},
         {"qinfo new.qm --export model", "is not empty"},
@@ -157,8 +171,8 @@ TEST(no_output_replaces_an_input_or_another_kind_of_file) {
         {"qrun new.qm --tokens 1 --logits model/config.json", "is not a .npy file"},
     };
     run(0, "mkdir inputs && cp model/model.safetensors inputs/w.partial && cp new.qm inputs/m.partial &&"
-           "echo '<!DOCTYPE html>' >inputs/index.html && echo words >inputs/text.partial && cksum model/* inputs/* "
-           ">before");
+           "echo '<!DOCTYPE html>' >inputs/index.html && echo words >inputs/text.partial &&"
+           "echo '{\"_default\": \"nf4\"}' >inputs/map.partial && cksum model/* inputs/* >before");
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         expect_one_message(1, cases[i][0], cases[i][1]);
     run(0, "cksum model/* inputs/* | cmp - before");
@@ -188,6 +202,7 @@ int main(void) {
         cmocka_unit_test(an_export_that_is_stopped_leaves_no_model_and_can_be_repeated),
         cmocka_unit_test(a_disk_that_fills_at_any_write_is_an_error),
         cmocka_unit_test(a_shard_that_changes_during_a_pack_is_an_error),
+        cmocka_unit_test(activations_that_change_during_a_pack_are_an_error),
         cmocka_unit_test(a_model_that_changes_while_it_runs_is_an_error),
         cmocka_unit_test(a_second_writer_is_refused_and_the_first_goes_on),
         cmocka_unit_test(no_output_replaces_an_input_or_another_kind_of_file),
