@@ -122,11 +122,12 @@ static bool starts_with_a_record(const buffer *file) {
     return value != NULL;
 }
 
-/* A pipe has no extension to go by, and JSON Lines are often saved as .json or .txt. */
+/* A pipe has no extension to go by. JSON Lines are often saved as .json or .txt, and a list as .jsonl. */
 static bool add_file(corpus *text, const char *path, const buffer *file, qerror *err) {
-    if (has_extension(path, ".jsonl") || has_extension(path, ".ndjson") || starts_with_a_record(file))
-        return add_lines(text, file, err);
-    return has_extension(path, ".json") ? add_json(text, file, err) : add_plain_text(text, file, err);
+    bool names_lines = has_extension(path, ".jsonl") || has_extension(path, ".ndjson");
+    bool is_list = file->data[strspn(file->data, BLANKS)] == '[';
+    if ((names_lines && !is_list) || starts_with_a_record(file)) return add_lines(text, file, err);
+    return names_lines || has_extension(path, ".json") ? add_json(text, file, err) : add_plain_text(text, file, err);
 }
 
 static void take_evenly(const token_list *all, size_t wanted, uint32_t length, int32_t bos, token_list *taken) {

@@ -36,6 +36,7 @@ TEST(text_works_however_it_was_saved) {
                      "\xef\xbb\xbf{\"text\": \"One.\"}\r\n\r\n{\"text\": \"\"}\n{\"id\": 2, \"text\": \"Two.\"}", two);
     expect_same_pack("lines.txt", "{\"text\": \"One.\"}\n{\"text\": \"Two.\"}\n", two);
     expect_same_pack("list.json", "[\n {\"text\": \"One.\"},\n \"Two.\"\n]", two);
+    expect_same_pack("list.jsonl", "[\n {\"text\": \"One.\"},\n \"Two.\"\n]", two);
     expect_same_pack("chat.jsonl",
                      "{\"messages\": [{\"role\": \"user\", \"content\": [{\"type\": \"text\", \"text\": \"Hi\"}]},"
                      "{\"role\": \"assistant\", \"content\": \"Yes\"}]}\n",
