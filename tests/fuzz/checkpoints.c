@@ -6,18 +6,18 @@
 
 #include <math.h>
 
-static void pack_and_use(const char *location, const char *scheme_text, const cJSON *map) {
+static void pack_and_use(const char *location, const char *scheme_text, const cJSON *map, const char *activations) {
     qerror err;
     scheme fallback;
     rule_set rules = {0};
     packer job = {0};
     scheme_parse(scheme_text, &fallback, &err);
-    const pack_request request = {&rules, .fallback = &fallback};
+    const pack_request request = {&rules, .fallback = &fallback, .has_activations = activations};
     const char *path = put_file("out.qm", NULL, 0);
     bool is_packed = (!cJSON_IsObject(map) || rules_from_json(&rules, map, &err)) &&
                      pack_plan(&job, location, &request, &err) &&
                      inventory_source_bytes(&job.stock, 0, job.stock.count) <= MOST_WEIGHT_BYTES &&
-                     pack_write(&job, path, &(pack_options){0}, &err);
+                     pack_write(&job, path, &(pack_options){.activations = activations}, &err);
     pack_free(&job);
     rules_free(&rules);
     if (is_packed) promise(use_packed_file(path, false, &err), &err);
@@ -25,7 +25,7 @@ static void pack_and_use(const char *location, const char *scheme_text, const cJ
 
 void fuzz_weights_file(span input) {
     fresh_folder();
-    pack_and_use(put_file("weights", input.data, input.size), "int8wo", NULL);
+    pack_and_use(put_file("weights", input.data, input.size), "int8wo", NULL, NULL);
 }
 
 /* A shape alone stands for floats. Elements are the whole "values" in turn, else small floats or arbitrary codes. */
@@ -67,30 +67,40 @@ static void add_metadata(buffer *header, const cJSON *metadata) {
     memcpy(header->data, &(uint64_t){header->size - sizeof(uint64_t)}, sizeof(uint64_t));
 }
 
-void fuzz_checkpoint(span input) {
-    cJSON *all = parse_object(input);
-    const cJSON *listed = json_member(all, "tensors");
+/* NULL unless `listed` describes tensors. */
+static const char *put_tensors(const char *name, const cJSON *listed, const cJSON *metadata) {
     qtensor *tensors = must_alloc((size_t)cJSON_GetArraySize(listed), sizeof *tensors);
-    buffer file = {0}, data = {0}, config = {0};
+    buffer file = {0}, data = {0};
     size_t count = 0;
+    const char *path = NULL;
     bool ok = cJSON_IsObject(listed);
     for (const cJSON *entry = ok ? listed->child : NULL; ok && entry; entry = entry->next)
         ok = append_tensor(entry, &tensors[count++], &data);
     if (ok) {
-        const char *folder = fresh_folder();
         export_safetensors_header(tensors, count, &file);
-        if (json_member(all, "metadata")) add_metadata(&file, json_member(all, "metadata"));
+        if (metadata) add_metadata(&file, metadata);
         buffer_append(&file, data.data, data.size);
-        if (json_member(all, "config")) append_value(&config, json_member(all, "config"));
-        put_file(config.data ? "model.safetensors" : "consolidated.safetensors", file.data, file.size);
-        put_file("config.json", config.data, config.size);
-        put_files(json_member(all, "files"));
-        pack_and_use(folder, "none", json_member(all, "rules"));
+        path = put_file(name, file.data, file.size);
     }
-    buffer_free(&config);
     buffer_free(&data);
     buffer_free(&file);
     free(tensors);
+    return path;
+}
+
+void fuzz_checkpoint(span input) {
+    cJSON *all = parse_object(input);
+    const char *folder = fresh_folder();
+    buffer config = {0};
+    if (json_member(all, "config")) append_value(&config, json_member(all, "config"));
+    if (put_tensors(config.data ? "model.safetensors" : "consolidated.safetensors", json_member(all, "tensors"),
+                    json_member(all, "metadata"))) {
+        put_file("config.json", config.data, config.size);
+        put_files(json_member(all, "files"));
+        pack_and_use(folder, "none", json_member(all, "rules"),
+                     put_tensors("activations", json_member(all, "activations"), NULL));
+    }
+    buffer_free(&config);
     cJSON_Delete(all);
 }
 

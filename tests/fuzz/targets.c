@@ -12,6 +12,7 @@ const fuzz_target fuzz_targets[] = {
     {"pickle", fuzz_weights_file},
     {"config", fuzz_checkpoint},
     {"import", fuzz_checkpoint},
+    {"activations", fuzz_checkpoint},
     {"rules", fuzz_rules},
     {"tokenizer_json", fuzz_tokenizer_folder},
     {"vocab_merges", fuzz_tokenizer_folder},
@@ -19,6 +20,7 @@ const fuzz_target fuzz_targets[] = {
     {"tiktoken", fuzz_tokenizer_model},
     {"tokenizer_section", fuzz_tokenizer_section},
     {"template", fuzz_template},
+    {"calibration_text", fuzz_calibration_text},
     {NULL, NULL},
 };
 

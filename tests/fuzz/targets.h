@@ -24,7 +24,7 @@ void fuzz_model(span input);
 
 /* The bytes of a safetensors or PyTorch file. */
 void fuzz_weights_file(span input);
-/* A checkpoint as JSON, in the form of tests/data/families and tests/data/fuzz/import. */
+/* A checkpoint as JSON, in the form of tests/data/families and tests/data/fuzz/{import,activations}. */
 void fuzz_checkpoint(span input);
 void fuzz_rules(span input);
 
@@ -33,6 +33,7 @@ void fuzz_tokenizer_folder(span input);
 void fuzz_tokenizer_model(span input);
 void fuzz_tokenizer_section(span input);
 void fuzz_template(span input);
+void fuzz_calibration_text(span input);
 
 /* For the targets. */
 

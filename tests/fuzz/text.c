@@ -1,10 +1,13 @@
-/* Each kind of tokenizer file, the compiled tokenizer, and chat templates. */
+/* Each kind of tokenizer file, the compiled tokenizer, chat templates and calibration text. */
 #include "common/text.h"
+#include "quantize/calibration_text.h"
 #include "quantize/chat_import.h"
 #include "quantize/generation_import.h"
 #include "quantize/tokenizer_files.h"
 #include "runtime/template/template.h"
 #include "tests/fuzz/targets.h"
+#include "tests/support/scratch.h"
+#include "tests/support/tiny_model.h"
 
 void use_tokenizer(tokenizer *encoder) {
     static const char text[] = "<s>The packer's  aaaa 1234\n\n cafe\u0301 日本語 🦙\xff\0<|endoftext|> the tiles</s>";
@@ -76,4 +79,28 @@ void fuzz_template(span input) {
         promise(text_valid_utf8(out.data, out.size) == out.size, &err);
     buffer_free(&out);
     template_free(parsed);
+}
+
+static const text_tools *tools_of_a_chat_model(void) {
+    static packer job;
+    static const rule_set no_rules;
+    if (job.tools.tokenizer) return &job.tools;
+    qerror err = {""};
+    const char *folder = add_byte_tokenizer(tiny_model_save(tiny_model_make(TINY_LLAMA), scratch_path("chat"), 1));
+    promise(pack_plan(&job, folder, &(pack_request){.rules = &no_rules}, &err), &err);
+    return &job.tools;
+}
+
+void fuzz_calibration_text(span input) {
+    static const char *const names[] = {"text.txt", "text.json", "text.jsonl"};
+    enum { WANTED = 100, LENGTH = 16 };
+    fresh_folder();
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        qerror err = {""};
+        token_list tokens = {0};
+        const char *path = put_file(names[i], input.data, input.size);
+        if (calibration_text_read(path, tools_of_a_chat_model(), WANTED, LENGTH, &tokens, &err))
+            promise(tokens.count > 0 && tokens.count <= WANTED, &err);
+        token_list_free(&tokens);
+    }
 }
