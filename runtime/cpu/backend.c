@@ -110,7 +110,8 @@ static bool alloc_input(cpu_backend *self, size_t tokens, input_memory *input, q
         input->runs[form] = alloc_bytes(self, runs * sizeof(term_run), err);
         if (!input->runs[form]) return false;
     }
-    return input->floats != NULL;
+    input->shorts = alloc_bytes(self, DIV_UP(widest, BLOCK_COLUMNS) * tokens * sizeof(short_block), err);
+    return input->floats && input->shorts;
 }
 
 static bool alloc_scratch(cpu_backend *self, qerror *err) {

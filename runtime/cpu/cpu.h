@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     float *floats;
     term_run *runs[TERM_FORMS];
+    short_block *shorts;
 } input_memory;
 
 /* What one thread keeps to itself. */

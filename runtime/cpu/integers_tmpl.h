@@ -1,6 +1,6 @@
 /* Quantized weights times terms. A lane owns a row, so nothing is ever summed across lanes.
  *
- * A few tokens read the packed codes directly. More share one unpacking of each span. Both add in the same order, so a
+ * A few tokens read the packed codes directly. More share one unpacking of each run. Both add in the same order, so a
  * token's result does not depend on the batch that it is in. */
 #pragma once
 
@@ -11,23 +11,34 @@ enum {
     UNPACKED_BLOCK_BYTES = BLOCK_QUADS * LINE_BYTES,
     UNPACKED_PANEL_BYTES = RUN_BLOCKS * UNPACKED_BLOCK_BYTES,
     BAND_STRIPS = BAND_PANELS * STRIPS,
+    SCALED_BLOCKS = 8 * RUN_BLOCKS, /* whose scales are loaded at once, when streaming */
     STREAM_TILE_TERMS = MIN_OF(4, 8 / STRIPS),
 };
 
-/* Some terms times some strips, over one span. The first three are constants wherever it is passed. */
+/* As WITH_CONSTANT, for the blocks of a piece. */
+#define WITH_PIECES(name, value, call) \
+    UNROLLED for (uint32_t(name) = 1; (name) <= RUN_BLOCKS; (name) *= 2) { \
+        if ((name) == (value)) (call); \
+    }
+
+/* Some terms times some strips, over one run. The first three are constants wherever it is passed. */
 typedef struct {
     code_format format;
     uint32_t terms, strips;
     table_bytes table;
-    const uint8_t *codes;       /* of the span; those of a second panel lie UNPACKED_PANEL_BYTES further on */
-    const strip_scales *scales; /* those of a second block lie BAND_STRIPS further on */
+    const uint8_t *codes;       /* of the run; those of a second panel lie UNPACKED_PANEL_BYTES further on */
+    const strip_scales *scales; /* [piece][strip], with a band's strips if unpacked and a panel's otherwise */
     const term_run *inputs;
-    span part;
+    size_t blocks;
     float *out;
     const uint8_t *ahead; /* packed codes fetch as many bytes from here as they take */
 } tile;
 
 typedef vi tile_sums[MAX_OF((int)TILE_TERMS, STREAM_TILE_TERMS)][TILE_STRIPS];
+
+ALWAYS_INLINE const strip_scales *scales_of(tile at, size_t block) {
+    return at.scales + block / at.format.piece_blocks * (at.format.is_unpacked ? BAND_STRIPS : STRIPS);
+}
 
 /* The totals are integers, unless each block has scales of its own. Then they are floats, and have those applied. */
 ALWAYS_INLINE void add_chain(tile at, const uint8_t *block, uint32_t first_quad, size_t index, tile_sums totals) {
@@ -47,45 +58,64 @@ ALWAYS_INLINE void add_chain(tile at, const uint8_t *block, uint32_t first_quad,
             }
         }
     }
-    const strip_scales *scales = at.scales + index * BAND_STRIPS;
+    const strip_scales *scales = scales_of(at, index);
+    const bool is_scaled = at.format.piece_blocks == 1;
     UNROLLED for (size_t t = 0; t < at.terms; t++) {
         vi factor = vi_all_words(&at.inputs[t].factors[chain]);
         UNROLLED for (size_t s = 0; s < at.strips; s++) {
             vi sum = times_factor(sums[t][s], factor), total = totals[t][s];
-            if (at.format.small_groups && !first_quad)
+            if (is_scaled && !first_quad)
                 total = (vi)vf_fma(scales[s].offset, vf_all(at.inputs[t].block_sums[index]), (vf)total);
-            totals[t][s] = in_register(at.format.small_groups ? (vi)vf_fma(vf_from_vi(sum), scales[s].scale, (vf)total)
-                                                              : (vi)((vu)total + (vu)sum));
+            totals[t][s] = in_register(is_scaled ? (vi)vf_fma(vf_from_vi(sum), scales[s].scale, (vf)total)
+                                                 : (vi)((vu)total + (vu)sum));
         }
     }
 }
 
-ALWAYS_INLINE void add_tile(tile at) {
-    const uint32_t quads = chain_quads(at.format.form), block_bytes = at.format.bits * LINE_BYTES;
+ALWAYS_INLINE void add_block(tile at, size_t index, tile_sums totals) {
+    const size_t block_bytes = at.format.bits * LINE_BYTES;
+    if (!at.format.is_unpacked) prefetch_range(at.ahead + index * block_bytes, block_bytes);
+    UNROLLED for (uint32_t quad = 0; quad < BLOCK_QUADS; quad += chain_quads(at.format.form)) {
+        add_chain(at, at.codes + index * block_bytes, quad, index, totals);
+    }
+}
+
+/* From block `first` to below `end`: a run, or half of one. */
+ALWAYS_INLINE void add_blocks(tile at, size_t first, size_t end) {
     tile_sums totals;
     UNROLLED for (size_t t = 0; t < at.terms; t++) {
         UNROLLED for (size_t s = 0; s < at.strips; s++) {
             totals[t][s] = (vi){0};
         }
     }
-    const uint8_t *block = at.codes;
-    for (size_t b = 0; b < at.part.end - at.part.first; b++, block += block_bytes) {
-        if (!at.format.is_unpacked) prefetch_range(at.ahead + (block - at.codes), block_bytes);
-        UNROLLED for (uint32_t quad = 0; quad < BLOCK_QUADS; quad += quads) {
-            add_chain(at, block, quad, b, totals);
-        }
+    if (at.format.piece_blocks == HALF_RUN_BLOCKS && !at.format.is_unpacked) { /* too short for a loop to pay */
+        add_block(at, first, totals);
+        if (first + 1 < end) add_block(at, first + 1, totals);
+    } else {
+        for (size_t index = first; index < end; index++)
+            add_block(at, index, totals);
     }
+    const strip_scales *scales = scales_of(at, first);
+    const size_t summed = at.format.piece_blocks == RUN_BLOCKS ? WHOLE_RUN : first ? SECOND_HALF : FIRST_HALF;
     UNROLLED for (size_t t = 0; t < at.terms; t++) {
-        vf input_sum = vf_all(at.inputs[t].sum), input_scale = vf_all(at.inputs[t].scale);
+        vf input_sum = vf_all(at.inputs[t].sums[summed]), input_scale = vf_all(at.inputs[t].scale);
         UNROLLED for (size_t s = 0; s < at.strips; s++) {
             float *out = at.out + t * BAND_ROWS + s * LANES;
-            if (at.format.small_groups)
+            if (at.format.piece_blocks == 1)
                 vf_store(out, vf_fma((vf)totals[t][s], input_scale, vf_load(out)));
             else
-                vf_store(out, vf_fma(vf_from_vi(totals[t][s]), input_scale * at.scales[s].scale,
-                                     vf_fma(at.scales[s].offset, input_sum, vf_load(out))));
+                vf_store(out, vf_fma(vf_from_vi(totals[t][s]), input_scale * scales[s].scale,
+                                     vf_fma(scales[s].offset, input_sum, vf_load(out))));
         }
     }
+}
+
+ALWAYS_INLINE void add_tile(tile at) {
+    if (at.format.piece_blocks != HALF_RUN_BLOCKS)
+        add_blocks(at, 0, at.blocks);
+    else
+        for (size_t first = 0; first < at.blocks; first += HALF_RUN_BLOCKS)
+            add_blocks(at, first, MIN_OF(first + HALF_RUN_BLOCKS, at.blocks));
 }
 
 ALWAYS_INLINE void add_next_tile(tile *at, uint32_t terms) {
@@ -106,53 +136,62 @@ ALWAYS_INLINE const term_run *terms_of_span(term_list terms, span part) {
 }
 
 /* Terms come in pairs, but for the rest of a table. */
-ALWAYS_INLINE void stream_span(code_format format, const matrix_view *matrix, panel_view *panel, span part,
-                               size_t scale_bytes, term_list terms, float *out) {
-    strip_scales scales[RUN_BLOCKS * BAND_STRIPS];
-    load_span_scales(format.small_groups, matrix, panel, part, scales, BAND_STRIPS);
-    const uint8_t *ahead = panel->scales + stream_offset(matrix->layout, part) + PREFETCH_BYTES;
-    for (size_t at = 0; at < (format.small_groups ? scale_bytes : 1); at += LINE_BYTES)
-        prefetch_range(ahead + at, LINE_BYTES);
-    tile at = {format, .strips = STRIPS, .table = matrix->table, .scales = scales, .part = part};
-    at.codes = panel->codes + (size_t)part.first * format.bits * LINE_BYTES;
-    at.ahead = ahead + scale_bytes;
-    at.inputs = terms_of_span(terms, part);
-    at.out = out;
-    for (uint32_t tiles = terms.count / STREAM_TILE_TERMS; tiles; tiles--)
+ALWAYS_INLINE void stream_run(tile at, size_t scale_bytes, uint32_t terms) {
+    for (size_t line = 0; line < scale_bytes; line += LINE_BYTES)
+        prefetch_range(at.ahead + line, LINE_BYTES);
+    at.ahead += scale_bytes;
+    for (uint32_t tiles = terms / STREAM_TILE_TERMS; tiles; tiles--)
         add_next_tile(&at, STREAM_TILE_TERMS);
-    if (terms.count % STREAM_TILE_TERMS >= 2) add_next_tile(&at, 2);
-    if (terms.count % 2 && format.codes == CODES_TABLE) add_next_tile(&at, 1);
+    if (terms % STREAM_TILE_TERMS >= 2) add_next_tile(&at, 2);
+    if (terms % 2 && at.format.codes == CODES_TABLE) add_next_tile(&at, 1);
+}
+
+/* Some runs of a panel of each band, in turns. */
+ALWAYS_INLINE void stream_runs(code_format format, const matrix_view *matrices, panel_view *panels, float *const *outs,
+                               size_t count, span part, term_list terms) {
+    const size_t pace = pace_of(matrices->layout), block_bytes = format.bits * LINE_BYTES;
+    strip_scales scales[MAX_BANDS][SCALED_BLOCKS * STRIPS];
+    for (size_t b = 0; b < count; b++)
+        load_piece_scales(&matrices[b], &panels[b], part, scales[b], STRIPS);
+    const term_run *inputs = terms_of_span(terms, part);
+    for (size_t first = part.first; first < part.end; first += RUN_BLOCKS, inputs += terms.stride)
+        for (size_t b = 0; b < count; b++)
+            stream_run((tile){format, 0, STRIPS, matrices[b].table, panels[b].codes + first * block_bytes,
+                              scales[b] + (first - part.first) / format.piece_blocks * STRIPS, inputs,
+                              MIN_OF(RUN_BLOCKS, part.end - first), outs[b],
+                              panels[b].scales + first * pace + PREFETCH_BYTES},
+                       (pace - block_bytes) * RUN_BLOCKS, terms.count);
 }
 
 /* The first band has no fewer panels than the second. */
 ALWAYS_INLINE void stream_bands(code_format format, const matrix_view *matrices, const cpu_band *bands, size_t count,
                                 term_list terms) {
-    const size_t scale_bytes = span_scale_bytes(matrices->layout);
+    const matrix_layout *layout = matrices->layout;
     for (uint32_t p = 0; bands->panels.first + p < bands->panels.end; p++) {
         panel_view panels[MAX_BANDS];
+        float *outs[MAX_BANDS];
         if (bands[count - 1].panels.first + p == bands[count - 1].panels.end) count--;
-        for (size_t b = 0; b < count; b++)
+        for (size_t b = 0; b < count; b++) {
             open_panel(&matrices[b], bands[b].panels.first + p, &panels[b]);
-        for (span part = {0}; part.end < matrices->layout->blocks;) {
-            part = span_after(matrices->layout, part);
-            for (size_t b = 0; b < count; b++)
-                stream_span(format, &matrices[b], &panels[b], part, scale_bytes, terms, bands[b].out + p * PANEL_ROWS);
+            outs[b] = bands[b].out + p * PANEL_ROWS;
         }
+        for (uint32_t first = 0; first < layout->blocks; first += SCALED_BLOCKS)
+            stream_runs(format, matrices, panels, outs, count, span_at(layout, first, SCALED_BLOCKS), terms);
     }
 }
 
-/* One span of the panels of a band. */
+/* One run of the panels of a band. */
 typedef struct {
     alignas(LINE_BYTES) uint8_t codes[BAND_PANELS][UNPACKED_PANEL_BYTES];
     strip_scales scales[RUN_BLOCKS * BAND_STRIPS];
     const uint8_t *ahead[BAND_PANELS]; /* what to fetch while these are in use */
     size_t panels, packed_bytes;
     span part;
-} unpacked_span;
+} unpacked_run;
 
-ALWAYS_INLINE void add_tiles_in_form(term_form form, bool small_groups, const unpacked_span *weights, term_list terms,
-                                     float *out) {
-    const code_format format = {CODES_UNIFORM, 8, .is_unpacked = true, small_groups, form};
+ALWAYS_INLINE void add_tiles_in_form(term_form form, uint32_t piece_blocks, const unpacked_run *weights,
+                                     term_list terms, float *out) {
+    const code_format format = {CODES_UNIFORM, 8, .is_unpacked = true, piece_blocks, form};
     const uint32_t most = TILE_TERMS - (form == FOR_WIDE_WEIGHTS); /* short chains need their totals in registers */
     const term_run *inputs = terms_of_span(terms, weights->part);
     size_t share = DIV_UP(weights->packed_bytes / LINE_BYTES * most, terms.count) * LINE_BYTES, fetched = 0;
@@ -167,17 +206,18 @@ ALWAYS_INLINE void add_tiles_in_form(term_form form, bool small_groups, const un
             WITH_CONSTANT(
                 count, MIN_OF(most, terms.count - t), most,
                 add_tile((tile){format, count, TILE_STRIPS, .codes = weights->codes[p], weights->scales + p * STRIPS,
-                                inputs + t, weights->part, out + t * BAND_ROWS + p * PANEL_ROWS, NULL}))
+                                inputs + t, weights->part.end - weights->part.first,
+                                out + t * BAND_ROWS + p * PANEL_ROWS, NULL}))
         }
     }
 }
 
-__attribute__((noinline)) static void add_tiles(term_form form, bool small_groups, const unpacked_span *weights,
+__attribute__((noinline)) static void add_tiles(term_form form, uint32_t piece_blocks, const unpacked_run *weights,
                                                 term_list terms, float *out) {
     if (SHORT_SUMS && form == FOR_WIDE_WEIGHTS)
-        WITH_FLAG(small, small_groups, add_tiles_in_form(FOR_WIDE_WEIGHTS, small, weights, terms, out))
+        WITH_PIECES(blocks, piece_blocks, add_tiles_in_form(FOR_WIDE_WEIGHTS, blocks, weights, terms, out))
     else
-        WITH_FLAG(small, small_groups, add_tiles_in_form(FOR_NARROW_WEIGHTS, small, weights, terms, out))
+        WITH_PIECES(blocks, piece_blocks, add_tiles_in_form(FOR_NARROW_WEIGHTS, blocks, weights, terms, out))
 }
 
 /* A tile that reaches past the last panel repeats it, into rows of `out` that nobody reads. */
@@ -185,19 +225,18 @@ ALWAYS_INLINE void unpack_band(code_format format, const matrix_view *matrix, ro
                                float *out) {
     const size_t block_bytes = format.bits * LINE_BYTES;
     const size_t next_band = (range.end - range.first) * matrix->layout->panel_bytes;
-    const size_t scale_bytes = MAX_OF(span_scale_bytes(matrix->layout), LINE_BYTES);
-    const bool small_groups = has_small_groups(matrix->layout);
-    unpacked_span weights;
+    const size_t pace = pace_of(matrix->layout);
+    unpacked_run weights;
     panel_view panels[BAND_PANELS];
     weights.panels = ROUND_UP(range.end - range.first, TILE_PANELS);
     for (uint32_t p = 0; p < weights.panels; p++)
         open_panel(matrix, MIN_OF(range.first + p, range.end - 1), &panels[p]);
-    for (span part = {0}; part.end < matrix->layout->blocks;) {
-        weights.part = part = span_after(matrix->layout, part);
-        weights.packed_bytes = (part.end - part.first) * block_bytes + scale_bytes;
+    for (uint32_t first = 0; first < matrix->layout->blocks; first += RUN_BLOCKS) {
+        const span part = weights.part = span_at(matrix->layout, first, RUN_BLOCKS);
+        weights.packed_bytes = ROUND_UP((part.end - first) * pace, LINE_BYTES);
         for (size_t p = 0; p < weights.panels; p++) {
-            load_span_scales(small_groups, matrix, &panels[p], part, weights.scales + p * STRIPS, BAND_STRIPS);
-            weights.ahead[p] = panels[p].scales + stream_offset(matrix->layout, part) + next_band;
+            load_piece_scales(matrix, &panels[p], part, weights.scales + p * STRIPS, BAND_STRIPS);
+            weights.ahead[p] = panels[p].scales + first * pace + next_band;
             uint8_t *to = weights.codes[p];
             for (size_t b = part.first; b < part.end; b++, to += UNPACKED_BLOCK_BYTES) {
                 UNROLLED for (uint32_t quad = 0; quad < BLOCK_QUADS; quad++) {
@@ -208,7 +247,7 @@ ALWAYS_INLINE void unpack_band(code_format format, const matrix_view *matrix, ro
                 }
             }
         }
-        add_tiles(format.form, small_groups, &weights, terms, out);
+        add_tiles(format.form, piece_blocks_of(matrix->layout), &weights, terms, out);
     }
 }
 
@@ -216,8 +255,8 @@ ALWAYS_INLINE void add_codes(code_kind codes, uint32_t bits, const matrix_view *
                              size_t count, term_list terms) {
     const code_format format = {codes, bits, .form = form_for(NARROW_BITS, (encoding){codes, .bits = bits})};
     if (terms.count <= MAX_STREAMED_TERMS && (codes == CODES_TABLE || terms.count % 2 == 0))
-        WITH_FLAG(small, has_small_groups(matrices->layout),
-                  stream_bands((code_format){codes, bits, false, small, format.form}, matrices, bands, count, terms))
+        WITH_PIECES(blocks, piece_blocks_of(matrices->layout),
+                    stream_bands((code_format){codes, bits, false, blocks, format.form}, matrices, bands, count, terms))
     else
         for (size_t b = 0; b < count; b++)
             unpack_band(format, &matrices[b], bands[b].panels, terms, bands[b].out);

@@ -10,6 +10,7 @@
 
 enum {
     RUN_BLOCKS = 4, /* of a term, whose products are summed as integers */
+    HALF_RUN_BLOCKS = RUN_BLOCKS / 2,
     RUN_COLUMNS = RUN_BLOCKS * BLOCK_COLUMNS,
     MAX_RUN_CHAINS = 2 * RUN_BLOCKS,
     BAND_PANELS = 4, /* that share one read of the input */
@@ -18,16 +19,26 @@ enum {
     MAX_STREAMED_TERMS = 16, /* more share one unpacking of the weights */
 };
 
+/* A run's values are summed over each of these. */
+enum { FIRST_HALF, SECOND_HALF, WHOLE_RUN, RUN_SUMS };
+
 /* One term over one run. A chain is a block of it, or half of one. A value is code * its chain's factor * scale. */
 typedef struct {
     alignas(LINE_BYTES) int8_t codes[RUN_COLUMNS];
     int32_t factors[MAX_RUN_CHAINS];
-    float scale, sum;             /* the second is that of all its values */
+    float scale;
     float block_sums[RUN_BLOCKS]; /* in units of the scale */
+    float sums[RUN_SUMS];
 } term_run;
 
 /* Where products are summed in 16 bits, wide weights need terms with shorter chains than narrow ones do. */
 typedef enum { FOR_NARROW_WEIGHTS, FOR_WIDE_WEIGHTS, TERM_FORMS } term_form;
+
+/* What six-bit floats take in place of terms: a block of a token's input, as code * step. */
+typedef struct {
+    int16_t codes[BLOCK_COLUMNS]; /* of each quad, the even columns and then the odd ones */
+    float step;
+} short_block;
 
 /* The input of a projection, in the forms that its matrices need. */
 typedef struct {
@@ -41,6 +52,7 @@ typedef struct {
     float *floats; /* [tokens, stride], zero past the last column */
     size_t stride;
     term_run *runs[TERM_FORMS]; /* [run, term], or NULL. The first terms of all tokens precede the second ones. */
+    short_block *shorts;        /* [token, block], or NULL */
 } matrix_input;
 
 static inline uint32_t term_count(const matrix_input *input) {
@@ -137,6 +149,10 @@ typedef struct {
 
 static inline bool takes_terms(encoding stored) {
     return !encoding_is_float(stored) && stored.codes != CODES_MINIFLOAT;
+}
+
+static inline bool takes_shorts(encoding stored) {
+    return stored.codes == CODES_MINIFLOAT && stored.bits == 6;
 }
 
 static inline term_form form_for(uint32_t narrow_bits, encoding stored) {

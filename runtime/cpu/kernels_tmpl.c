@@ -23,7 +23,9 @@ static void prepare(const decoder_shape *shape, const projection *what, const fl
     if (input->rotates) rotate_input(values, columns);
     if (input->rounding != INPUTS_FLOAT) round_row(input->rounding, values, columns);
     memset(values + columns, 0, (ROUND_UP(columns, BLOCK_COLUMNS) - columns) * sizeof *values);
-    round_to_terms(input, token, DIV_UP(columns, BLOCK_COLUMNS));
+    size_t blocks = DIV_UP(columns, BLOCK_COLUMNS);
+    round_to_terms(input, token, blocks);
+    if (input->shorts) round_to_shorts(values, blocks, input->shorts + token * blocks);
 }
 
 static bool are_alike(encoding a, encoding b) {

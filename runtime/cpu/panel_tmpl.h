@@ -23,9 +23,9 @@ typedef struct {
     size_t first_row;
 } panel_view;
 
-/* The blocks of one run, and the first group that they meet. */
+/* Some blocks of a row. */
 typedef struct {
-    uint32_t first, end, group;
+    uint32_t first, end;
 } span;
 
 /* Over a block, a row's weights are scale * byte + offset. */
@@ -33,27 +33,18 @@ typedef struct {
     vf scale, offset;
 } strip_scales;
 
-/* Whether a run may meet more than one group. */
-ALWAYS_INLINE bool has_small_groups(const matrix_layout *layout) {
-    return layout->groups > 1 && layout->group_blocks % RUN_BLOCKS != 0;
+/* A piece is a run, half of one or a block: the longest of them that never meets two groups. */
+ALWAYS_INLINE uint32_t piece_blocks_of(const matrix_layout *layout) {
+    return layout->groups == 1 ? RUN_BLOCKS : 1U << __builtin_ctz(layout->group_blocks | RUN_BLOCKS);
 }
 
-ALWAYS_INLINE span span_after(const matrix_layout *layout, span last) {
-    span next = {last.end, MIN_OF(last.end + RUN_BLOCKS, layout->blocks), last.group};
-    while ((next.group + 1) * layout->group_blocks <= next.first)
-        next.group++;
-    return next;
+ALWAYS_INLINE span span_at(const matrix_layout *layout, uint32_t first, uint32_t most) {
+    return (span){first, MIN_OF(first + most, layout->blocks)};
 }
 
-/* Where a span would lie in its panel, if each group's scales stood before its codes. Prefetching by this covers the
- * scales and the codes in one even stream. */
-ALWAYS_INLINE size_t stream_offset(const matrix_layout *layout, span part) {
-    return (size_t)part.first * layout->block_bytes + (size_t)part.group * layout->group_bytes;
-}
-
-/* At least the bytes of a span's scales. */
-ALWAYS_INLINE size_t span_scale_bytes(const matrix_layout *layout) {
-    return (size_t)layout->group_bytes * DIV_UP(RUN_BLOCKS, layout->group_blocks);
+/* A block's bytes with its share of the scales. Prefetching at this pace covers a panel in one even stream. */
+ALWAYS_INLINE size_t pace_of(const matrix_layout *layout) {
+    return DIV_UP(layout->panel_bytes, layout->blocks);
 }
 
 ALWAYS_INLINE void open_panel(const matrix_view *matrix, uint32_t index, panel_view *panel) {
@@ -98,9 +89,9 @@ ALWAYS_INLINE vf load_every_second(const void *pairs, size_t first) {
 }
 
 /* Groups must be asked for in rising order. */
-ALWAYS_INLINE void load_scales(const matrix_view *matrix, panel_view *panel, size_t group, strip_scales out[STRIPS]) {
+ALWAYS_INLINE void load_scales(scale_kind kind, const matrix_view *matrix, panel_view *panel, size_t group,
+                               strip_scales out[STRIPS]) {
     const uint8_t *entries = panel->scales + group * matrix->layout->group_bytes;
-    scale_kind kind = matrix->layout->encoding.scales;
     if (kind == SCALES_NESTED && group >= panel->second_level_end) load_second_level(matrix, group, panel);
     UNROLLED for (size_t s = 0; s < STRIPS; s++) {
         vf scale, offset = {0};
@@ -131,27 +122,31 @@ ALWAYS_INLINE void load_scales(const matrix_view *matrix, panel_view *panel, siz
     }
 }
 
+ALWAYS_INLINE void load_pieces_of_kind(scale_kind kind, const matrix_view *matrix, panel_view *panel, span part,
+                                       strip_scales *restrict out, size_t stride) {
+    const uint32_t piece_blocks = piece_blocks_of(matrix->layout), group_blocks = matrix->layout->group_blocks;
+    uint32_t group = part.first / group_blocks;
+    for (uint32_t block = part.first; block < part.end; block += piece_blocks, out += stride) {
+        group += block == (group + 1) * group_blocks;
+        load_scales(kind, matrix, panel, group, out);
+    }
+}
+
+/* The scales of each piece, `stride` apart. */
+__attribute__((noinline)) static void load_piece_scales(const matrix_view *matrix, panel_view *panel, span part,
+                                                        strip_scales *out, size_t stride) {
+    WITH_CONSTANT(kind, matrix->layout->encoding.scales, SCALE_KINDS - 1,
+                  load_pieces_of_kind(kind, matrix, panel, part, out, stride))
+}
+
 /* How codes are stored. It is a constant wherever it is passed. */
 typedef struct {
     code_kind codes;
     uint32_t bits;
     bool is_unpacked; /* unpacked codes are laid out as those of 8 bits, but need no change at all */
-    bool small_groups;
+    uint32_t piece_blocks;
     term_form form;
 } code_format;
-
-/* With small groups each block of the span gets its scales, `stride` apart. Otherwise the first block's serve all. */
-ALWAYS_INLINE void load_span_scales(bool small_groups, const matrix_view *matrix, panel_view *panel, span part,
-                                    strip_scales *out, size_t stride) {
-    uint32_t group = part.group, group_blocks = matrix->layout->group_blocks;
-    load_scales(matrix, panel, group, out);
-    for (uint32_t block = part.first + 1; small_groups && block < part.end; block++, out += stride) {
-        if (block == (group + 1) * group_blocks)
-            load_scales(matrix, panel, ++group, out + stride);
-        else
-            memcpy(out + stride, out, sizeof(strip_scales[STRIPS]));
-    }
-}
 
 /* One plane's bits of four columns, moved to start at bit `place` of their bytes. Other bits come along. */
 ALWAYS_INLINE vu load_plane(uint32_t bits, uint32_t plane, const uint8_t *strip, uint32_t quad, uint32_t place) {

@@ -8,7 +8,7 @@ typedef struct {
     const float *in;
     matrix_input input;  /* without its memory */
     input_memory memory; /* for more than one token */
-    bool needs_floats, needs[TERM_FORMS];
+    bool needs_floats, needs_shorts, needs[TERM_FORMS];
     bool has_unchecked; /* then each band is checked just before its use, which finds it in the cache */
     uint64_t number;
     cpu_matrix matrices[MAX_LINEAR_PARTS];
@@ -23,6 +23,7 @@ static_assert(sizeof(projection_job) <= MAX_CONTEXT_BYTES, "it is copied into th
 static matrix_input input_in(const projection_job *job, const input_memory *memory) {
     matrix_input input = job->input;
     input.floats = memory->floats;
+    input.shorts = job->needs_shorts ? memory->shorts : NULL;
     for (size_t form = 0; form < TERM_FORMS; form++)
         input.runs[form] = job->needs[form] ? memory->runs[form] : NULL;
     return input;
@@ -166,7 +167,9 @@ static void plan_job(cpu_backend *self, const projection_call *call, size_t want
         uint64_t offset = slice_offset(what->parts[i].weight, what->parts[i].slice);
         job->has_unchecked |= !qfile_is_checked(self->config.file, offset, layout->bytes);
         job->matrices[i] = open_matrix(self, layout, offset);
-        if (!takes_terms(layout->encoding))
+        if (takes_shorts(layout->encoding))
+            job->needs_shorts = true;
+        else if (!takes_terms(layout->encoding))
             job->needs_floats = true;
         else
             job->needs[form_for(self->kernels->narrow_bits, layout->encoding)] = true;
@@ -216,6 +219,7 @@ static void run_in_group(const void *context, size_t task, uint32_t thread) {
 static input_memory memory_after(const projection_job *job) {
     input_memory rest = job->memory;
     rest.floats += job->input.tokens * job->input.stride;
+    rest.shorts += (size_t)job->input.tokens * job->matrices[0].layout->blocks;
     for (size_t form = 0; form < TERM_FORMS; form++)
         rest.runs[form] += DIV_UP(job->matrices[0].layout->columns, RUN_COLUMNS) * term_count(&job->input);
     return rest;

@@ -10,11 +10,14 @@
  *   load_halves                        16 bits to each lane
  *   load_bytes, store_bytes            signed bytes to a vector, and two vectors to bytes
  *   look_up                            replaces each byte, which is below 16, by a table's
- *   pick_bytes                         each byte from the second argument where the first has its top bit set, else the
- * third add_products                       adds to each lane its four weights times its four signed codes times_factor
- * a lane's sum times its chain's factor, in 32 bits BYTE_BIAS                          0 if weights are unsigned; 128,
- * by which they are lowered, if they are signed SHORT_SUMS                         true if a lane holds two sums of 16
- * bits, each of two of the four products */
+ *   pick_bytes                         each byte from the second argument if the first's top bit is set, else the third
+ *   add_products                       adds to each lane its four weights times its four signed codes
+ *   times_factor                       a lane's sum times its chain's factor, in 32 bits
+ *   multiply_bytes                     bytes below 128 times signed ones, to a vector of even and one of odd products
+ *   add_short_products                 adds to each lane the two products of its signed halves
+ *   BYTE_BIAS                          0 if weights are unsigned; 128, by which they are lowered, if they are signed
+ *   SHORT_SUMS                         true if a lane holds two sums of 16 bits, each of two of the four products
+ */
 #pragma once
 
 #include "common/half.h"
@@ -30,6 +33,7 @@ typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t half_lanes __attribute__((vector_size(2 * LANES)));
 typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t signed_shorts __attribute__((vector_size(VECTOR_BYTES)));
 
 ALWAYS_INLINE vf vf_load(const void *from) {
     vf value;

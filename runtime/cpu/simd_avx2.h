@@ -61,3 +61,12 @@ ALWAYS_INLINE vi add_products(vi sums, vu weights, vi codes) {
 ALWAYS_INLINE vi times_factor(vi sums, vi factors) {
     return (vi)_mm256_madd_epi16((__m256i)sums, (__m256i)factors);
 }
+
+ALWAYS_INLINE void multiply_bytes(vu magnitudes, vu factors, vi out[2]) {
+    out[0] = (vi)_mm256_maddubs_epi16((__m256i)magnitudes, (__m256i)(factors & 0x00ff00ff));
+    out[1] = (vi)_mm256_maddubs_epi16((__m256i)magnitudes, (__m256i)(factors & 0xff00ff00));
+}
+
+ALWAYS_INLINE vi add_short_products(vi sums, vi weights, vi codes) {
+    return sums + times_factor(weights, codes);
+}

@@ -63,3 +63,12 @@ ALWAYS_INLINE vi add_products(vi sums, vu weights, vi codes) {
 ALWAYS_INLINE vi times_factor(vi sums, vi factors) {
     return (vi)((vu)sums * (vu)factors);
 }
+
+ALWAYS_INLINE void multiply_bytes(vu magnitudes, vu factors, vi out[2]) {
+    out[0] = (vi)_mm512_maddubs_epi16((__m512i)magnitudes, (__m512i)(factors & 0x00ff00ff));
+    out[1] = (vi)_mm512_maddubs_epi16((__m512i)magnitudes, (__m512i)(factors & 0xff00ff00));
+}
+
+ALWAYS_INLINE vi add_short_products(vi sums, vi weights, vi codes) {
+    return (vi)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)weights, (__m512i)codes);
+}

@@ -69,3 +69,15 @@ ALWAYS_INLINE vi add_products(vi sums, vu weights, vi codes) {
 ALWAYS_INLINE vi times_factor(vi sums, vi factors) {
     return (vi)((vu)sums * (vu)factors);
 }
+
+ALWAYS_INLINE void multiply_bytes(vu magnitudes, vu factors, vi out[2]) {
+    int8x16_t a = (int8x16_t)magnitudes, b = (int8x16_t)factors;
+    int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b)), high = vmull_high_s8(a, b);
+    out[0] = (vi)vuzp1q_s16(low, high);
+    out[1] = (vi)vuzp2q_s16(low, high);
+}
+
+ALWAYS_INLINE vi add_short_products(vi sums, vi weights, vi codes) {
+    int16x8_t a = (int16x8_t)weights, b = (int16x8_t)codes;
+    return sums + (vi)vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}

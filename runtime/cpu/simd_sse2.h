@@ -73,3 +73,12 @@ ALWAYS_INLINE vi add_products(vi sums, vu weights, vi codes) {
 ALWAYS_INLINE vi times_factor(vi sums, vi factors) {
     return (vi)_mm_madd_epi16((__m128i)sums, (__m128i)factors);
 }
+
+ALWAYS_INLINE void multiply_bytes(vu magnitudes, vu factors, vi out[2]) {
+    out[0] = add_products((vi){0}, magnitudes & 0x00ff00ff, (vi)factors);
+    out[1] = add_products((vi){0}, magnitudes & 0xff00ff00, (vi)factors);
+}
+
+ALWAYS_INLINE vi add_short_products(vi sums, vi weights, vi codes) {
+    return sums + times_factor(weights, codes);
+}

@@ -88,14 +88,16 @@ ALWAYS_INLINE void round_run(term_form form, size_t terms, const float *values, 
         }
     }
     UNROLLED for (size_t t = 0; t < terms; t++) {
-        float unit = t ? 1 / refinement(form) : 1, sum = 0;
+        float unit = t ? 1 / refinement(form) : 1, halves[2] = {0};
         for (size_t block = 0; block < blocks; block++) {
             float block_sum = vf_sum(sums[block][t]);
             out[t]->block_sums[block] = block_sum * inverse;
-            sum += block_sum;
+            halves[block / HALF_RUN_BLOCKS] += block_sum;
         }
         out[t]->scale = scale * unit;
-        out[t]->sum = sum * unit;
+        out[t]->sums[FIRST_HALF] = halves[0] * unit;
+        out[t]->sums[SECOND_HALF] = halves[1] * unit;
+        out[t]->sums[WHOLE_RUN] = (halves[0] + halves[1]) * unit;
     }
 }
 

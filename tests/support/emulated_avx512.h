@@ -6,7 +6,9 @@
 #include <simde/x86/avx512/blend.h>
 #include <simde/x86/avx512/cvts.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/mov_mask.h>
 #include <simde/x86/avx512/shuffle.h>

@@ -34,6 +34,8 @@ const encoding sample_encodings[] = {
     {CODES_UNIFORM, 4, SCALES_F32_OFFSET, .group = 96},
     {CODES_MINIFLOAT, 8, SCALES_F32, .group = 128},
     {CODES_MINIFLOAT, 6, SCALES_BF16, .group = 0},
+    {CODES_MINIFLOAT, 6, SCALES_F32, .group = 96},
+    {CODES_UNIFORM, 5, SCALES_BF16_OFFSET, .group = 192},
     {0},
 };
 
