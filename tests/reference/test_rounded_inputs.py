@@ -1,5 +1,6 @@
 """Schemes that round their inputs, against float32 transformers with torchao's rounding hooked in."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,31 @@ def test_logits_follow_a_float_simulation(programs, real_model, first_layers, tm
     cost = mean_kl(plain, simulated)
     print(f"KL from the simulation: {kl:.1e}; of the simulation from float inputs: {cost:.1e}")
     assert kl < cost / 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ROUNDINGS)
+def test_a_whole_model_is_as_near_its_simulation_as_that_is_to_itself(programs, real_model, tmp_path, scheme):
+    """One value that falls the other way changes all later roundings, so noise of 1e-4 shows how near two runs get."""
+    tokens = AutoTokenizer.from_pretrained(real_model("smollm2"))(TEXT).input_ids[:200]
+    programs.pack(real_model("smollm2"), tmp_path / "model.qm", scheme)
+    model = AutoModelForCausalLM.from_pretrained(programs.export(tmp_path / "model.qm", tmp_path / "exported"))
+    linears = [module for module in model.model.layers.modules() if isinstance(module, torch.nn.Linear)]
+
+    def simulate(rounding):
+        with ExitStack() as hooks:
+            for linear in linears:
+                hooks.enter_context(linear.register_forward_pre_hook(lambda _, inputs: rounding(inputs[0])))
+            return model(torch.tensor([tokens])).logits[0]
+
+    torch.manual_seed(0)
+    plain, simulated = simulate(lambda x: x), simulate(ROUNDINGS[scheme])
+    disturbed = simulate(lambda x: ROUNDINGS[scheme](x * (1 + 1e-4 * torch.randn_like(x))))
+    ours = programs.logits(tmp_path / "model.qm", tokens)
+    distance = mean_kl(simulated, ours) / mean_kl(simulated, disturbed)
+    cost = mean_kl(plain, ours) / mean_kl(plain, simulated)
+    print(
+        f"KL from the simulation over the noise's: {distance:.2f}; from float inputs over the simulation's: {cost:.2f}"
+    )
+    assert distance < 1.5
+    assert 1 / 1.5 < cost < 1.5
