@@ -125,6 +125,8 @@ TIDY_TARGETS = $(addprefix tidy/,$(call source_files,c))
 TIDY_FLAGS := -std=c23 -D_GNU_SOURCE -I. -fopenmp $(TIDY_FLAGS_CUDA) -DSIMD_HEADER='"runtime/cpu/simd_$(firstword $(ISAS)).h"'
 # Clang's analyzer does not know C23's va_start, and would take every va_list for uninitialized.
 TIDY_FLAGS += -D__builtin_c23_va_start=__builtin_va_start
+# The most states that the analyzer visits in one function. Its own default is 225000.
+TIDY_FLAGS += $(if $(ANALYZER_STATES),-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_STATES))
 
 tidy/%:
 	clang-tidy-22 --quiet $* -- $(TIDY_FLAGS) 2>/dev/null

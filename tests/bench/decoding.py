@@ -12,15 +12,17 @@ from programs import Programs
 from quality import print_header, print_row
 
 SCHEMES = [
-    *["bf16", "int8wo", "embed-int8wo", "float8wo", "fp6", "uintx-4-128", "qint4", "fp4", "qint2"],
+    *["bf16", "int8wo", "embed-int8wo", "float8wo", "fp6", "uintx-4-128", "qint4", "nf4", "fp4", "qint2"],
     *["int8dq", "llm-int8", "float8dq-row", "marlin_qqq-128"],
 ]
+# After a short prompt, since the first six tokens of a text pass through a table's matrix twice (docs/cpu.md).
+DECODING = ["--prefill", 0, "--depth", 16, "--decode", 24]
 
 
 def cells(options, programs, model):
     turns = Turns(
         options.rounds,
-        ours=lambda: programs.bench(model, "--decode", 24, "--prefill", 0, "--num-samples", 1, "--device", "cpu"),
+        ours=lambda: programs.bench(model, *DECODING, "--num-samples", 1, "--device", "cpu"),
         limits=lambda: json.loads(output_of(options.build / "tests/tools/probe_limits", model)),
     )
     for one in turns.rounds:
@@ -39,7 +41,7 @@ def main():
     parser.add_argument("--build", type=Path, required=True, help="qpack's build folder")
     parser.add_argument("--shape", choices=SHAPES, default="Llama-3.2-1B")
     parser.add_argument("--schemes", nargs="+", default=SCHEMES)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     programs = Programs(options.build / "bin")
