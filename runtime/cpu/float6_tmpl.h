@@ -34,11 +34,13 @@ static void round_to_shorts(const float *values, size_t blocks, short_block *out
 ALWAYS_INLINE void widen_float6(const uint8_t *strip, uint32_t quad, vi out[2]) {
     static const uint8_t lower[TABLE_ENTRIES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28};
     static const uint8_t upper[TABLE_ENTRIES] = {4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56};
-    static const uint8_t factors[TABLE_ENTRIES] = {1, 8, (uint8_t)-1, (uint8_t)-8};
-    vu rest = load_plane(6, 4, strip, quad, 0) & PLANE_MASK(4), tops = load_plane(6, 2, strip, quad, 0) & PLANE_MASK(2);
+    static const int8_t factors[2][TABLE_ENTRIES] = {{1, 8, -1, -8, 1, 8, -1, -8, 1, 8, -1, -8, 1, 8, -1, -8},
+                                                     {1, 1, 1, 1, 8, 8, 8, 8, -1, -1, -1, -1, -8, -8, -8, -8}};
+    vu rest = load_plane(6, 4, strip, quad, 0) & PLANE_MASK(4);
+    vu tops = load_plane(6, 2, strip, quad - quad % 2, 0) & PLANE_MASK(4); /* of two quads, which share this work */
     vu magnitudes = pick_bytes(load_plane(6, 2, strip, quad, 7), look_up(repeat_entries(upper), rest),
                                look_up(repeat_entries(lower), rest));
-    multiply_bytes(magnitudes, look_up(repeat_entries(factors), tops), out);
+    multiply_bytes(magnitudes, look_up(repeat_entries(factors[quad % 2]), tops), out);
 }
 
 ALWAYS_INLINE vi add_quad(vi sums, const vi weights[2], const short_block *inputs, size_t quad) {

@@ -80,12 +80,9 @@ ALWAYS_INLINE vf load_nested_scales(const matrix_view *matrix, const uint8_t *en
 }
 
 ALWAYS_INLINE vf load_every_second(const void *pairs, size_t first) {
-    float both[2 * LANES], picked[LANES];
-    memcpy(both, pairs, sizeof both);
-    UNROLLED for (size_t lane = 0; lane < LANES; lane++) {
-        picked[lane] = both[2 * lane + first];
-    }
-    return vf_load(picked);
+    uint64_t both __attribute__((vector_size(2 * VECTOR_BYTES)));
+    memcpy(&both, pairs, sizeof both);
+    return (vf) __builtin_convertvector(both >> 32 * first, vu);
 }
 
 /* Groups must be asked for in rising order. */
@@ -177,7 +174,7 @@ static matrix_view view_of_grid(const cpu_matrix *matrix) {
                          .step = 1};
 }
 
-ALWAYS_INLINE vu repeat_entries(const uint8_t levels[TABLE_ENTRIES]) {
+ALWAYS_INLINE vu repeat_entries(const void *levels) {
     vu repeated;
     UNROLLED for (size_t at = 0; at < VECTOR_BYTES; at += TABLE_ENTRIES) {
         memcpy((char *)&repeated + at, levels, TABLE_ENTRIES);
