@@ -15,8 +15,7 @@ CUDA_LIBRARIES := $(addprefix -L,$(call cuda_folders,lib64 lib)) -lcudart_static
 
 # Machine code for Ampere, Ada and Hopper, and PTX for whatever comes later.
 CUDA_TARGETS ?= -gencode 'arch=compute_80,code=[sm_80,sm_86,sm_89]' -gencode 'arch=compute_90,code=[sm_90,compute_90]'
-# Line numbers are for compute-sanitizer and profilers; compressed, they cost little.
-NVCCFLAGS ?= -O2 -lineinfo -Xfatbin -compress-all
+NVCCFLAGS ?= -O2 -Xfatbin -compress-all
 
 # With neither exceptions nor guarded statics, the objects link without the C++ library.
 # C++20 is the newest standard that nvcc 13 takes.
