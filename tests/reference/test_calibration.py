@@ -73,7 +73,8 @@ def test_a_search_for_a_size_beats_the_default_and_keeps_the_kl_bound(programs, 
     assert mean_kl(truth.double().log_softmax(-1), logits.double().log_softmax(-1)) < 2e-3
 
 
-@pytest.mark.parametrize("name", [pytest.param("smollm2", marks=pytest.mark.slow), "gpt2"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["smollm2", "gpt2"])
 def test_awq_pays_and_its_figures_equal_those_of_transformers(
     programs, real_model, packed, score, manual, tmp_path, name
 ):
